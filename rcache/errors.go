@@ -6,12 +6,13 @@ import (
 	"io/fs"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/errkind"
 )
 
 // Errors to test for with [errors.Is]. An unmapped range gives [access.ErrUnmapped].
 var (
 	// ErrClosed reports use of a closed cache. It also matches [fs.ErrClosed].
-	ErrClosed error = closedError{}
+	ErrClosed = errkind.New("rcache: the cache is closed", fs.ErrClosed)
 
 	// ErrInvalid reports an empty or overflowing range, unknown flags or a bad Config.
 	ErrInvalid = errors.New("rcache: invalid argument")
@@ -32,11 +33,6 @@ var (
 	// ErrInUse reports that handles were still held when the cache was closed.
 	ErrInUse = errors.New("rcache: closed with entries still held")
 )
-
-type closedError struct{}
-
-func (closedError) Error() string { return "rcache: the cache is closed" }
-func (closedError) Unwrap() error { return fs.ErrClosed }
 
 // A Limit is something that bounds registrations.
 type Limit uint8

@@ -4,20 +4,17 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+
+	"github.com/pinpool/pinpool/internal/errkind"
 )
 
 // The errors of every pool. Package mpool documents them.
 var (
-	ErrClosed    error = closedError{}
-	ErrExhausted       = errors.New("mpool: out of memory")
-	ErrTooLarge        = errors.New("mpool: buffer is larger than the pool")
-	ErrInUse           = errors.New("mpool: closed with buffers still in use")
+	ErrClosed    = errkind.New("mpool: use of a closed pool, device or importer", fs.ErrClosed)
+	ErrExhausted = errors.New("mpool: out of memory")
+	ErrTooLarge  = errors.New("mpool: buffer is larger than the pool")
+	ErrInUse     = errors.New("mpool: closed with buffers still in use")
 )
-
-type closedError struct{}
-
-func (closedError) Error() string { return "mpool: use of a closed pool, device or importer" }
-func (closedError) Unwrap() error { return fs.ErrClosed }
 
 // Full marks an error of a Source as a lack of resources: the allocator releases its idle chunks and asks again,
 // for less if less will do. If that fails too, the caller gets an error that matches both ErrExhausted and cause.

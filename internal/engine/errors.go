@@ -6,13 +6,14 @@ import (
 	"io"
 	"io/fs"
 
+	"github.com/pinpool/pinpool/internal/errkind"
 	"github.com/pinpool/pinpool/internal/link"
 )
 
 // The errors that package transport exports and documents.
 var (
-	ErrClosed     error = &kindOf{"transport: use of a closed connection or listener", fs.ErrClosed}
-	ErrPeerClosed error = &kindOf{"transport: the peer closed the connection", io.EOF}
+	ErrClosed     = errkind.New("transport: use of a closed connection or listener", fs.ErrClosed)
+	ErrPeerClosed = errkind.New("transport: the peer closed the connection", io.EOF)
 
 	ErrCanceled  = errors.New("transport: the request was cancelled")
 	ErrWithdrawn = errors.New("transport: the sender withdrew the message; receive again for the next one")
@@ -33,15 +34,6 @@ var (
 	errReceiverChose = errors.New("transport: the receiver could not take the offered path; its Status.Fallback says why")
 	errPeerForbade   = fmt.Errorf("%w; the receiver's error says which and why", ErrForbidden)
 )
-
-// kindOf is an error that also matches a more general one.
-type kindOf struct {
-	text string
-	kind error
-}
-
-func (e *kindOf) Error() string { return e.text }
-func (e *kindOf) Unwrap() error { return e.kind }
 
 // TooLongError is transport.TooLongError.
 type TooLongError struct {

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pinpool/pinpool/internal/errkind"
 	"github.com/pinpool/pinpool/internal/link"
 )
 

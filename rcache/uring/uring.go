@@ -18,16 +18,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/errkind"
 	"github.com/pinpool/pinpool/rcache"
 )
 
 // ErrClosed reports use of a closed registrar. It also matches [fs.ErrClosed].
-var ErrClosed error = closedError{}
-
-type closedError struct{}
-
-func (closedError) Error() string { return "uring: the registrar is closed" }
-func (closedError) Unwrap() error { return fs.ErrClosed }
+var ErrClosed = errkind.New("uring: the registrar is closed", fs.ErrClosed)
 
 // An Index is the buf_index of a fixed read or write. The request's address
 // may lie anywhere in the handle's range.
