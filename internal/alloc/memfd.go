@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/pinpool/pinpool/internal/mapfile"
 	"github.com/pinpool/pinpool/numa"
 )
 
@@ -20,6 +21,7 @@ type memfd struct {
 	memory   []byte
 	huge     bool
 	fallback error
+	withdraw func() // from package mapfile
 }
 
 // newMemfd makes a memfd of at least size bytes, from ordinary pages if huge ones cannot be had.
@@ -67,7 +69,7 @@ func openMemfd(cfg HostConfig, size int, huge bool) (*memfd, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
-	m := &memfd{fd: fd, huge: huge}
+	m := &memfd{fd: fd, huge: huge, withdraw: mapfile.Announce(fd)}
 	if err := m.setUp(cfg, size); err != nil {
 		return nil, errors.Join(err, m.close())
 	}
@@ -125,6 +127,7 @@ func (m *memfd) seal(allowPush bool) error {
 }
 
 func (m *memfd) close() error {
+	m.withdraw()
 	var err error
 	if m.memory != nil {
 		err = unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(m.memory)), uintptr(len(m.memory)))

@@ -51,6 +51,11 @@ func locate(m access.Mapping) (int, error) {
 			return fd, nil
 		}
 	}
+	if theirs, ok := announcedFile(ID{m.Device, m.Inode}); ok {
+		if fd, ok := openIfSame(descriptors+strconv.Itoa(theirs), m); ok {
+			return fd, nil
+		}
+	}
 	dir, err := os.Open(descriptors)
 	if err != nil {
 		return -1, fmt.Errorf("looking for the mapping's file: %w", err)
