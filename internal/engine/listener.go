@@ -20,10 +20,10 @@ type Handshake func(ctx context.Context, socket net.Conn) (link.Link, error)
 // takes the socket over. cfg has passed Check.
 func Dial(ctx context.Context, socket net.Conn, cfg Config, handshake Handshake) (*Conn, error) {
 	cfg = cfg.withDefaults()
-	ctx, cancel := context.WithTimeoutCause(ctx, cfg.HandshakeTimeout, &kindOf{
+	ctx, cancel := context.WithTimeoutCause(ctx, cfg.HandshakeTimeout, errkind.New(
 		fmt.Sprintf("the peer did not finish it within %v; if it is only slow, raise Config.HandshakeTimeout", cfg.HandshakeTimeout),
 		context.DeadlineExceeded,
-	})
+	))
 	defer cancel()
 	c, err := connect(ctx, socket, cfg, handshake)
 	if err != nil && ctx.Err() != nil {
