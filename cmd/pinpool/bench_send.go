@@ -14,9 +14,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/launcher"
 	"github.com/pinpool/pinpool/internal/bench"
 	"github.com/pinpool/pinpool/internal/bench/chart"
-	"github.com/pinpool/pinpool/internal/launcher"
 )
 
 const secretVariable = "PINPOOL_SECRET"

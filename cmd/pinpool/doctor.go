@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/pinpool/pinpool/internal/diag/doctor"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/doctor"
 )
 
 type doctorFlags struct {

@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/internal/diag/report"
-	"github.com/pinpool/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/numa"
 )
 

@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/internal/diag/report"
-	"github.com/pinpool/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/mpool/rdma"
 )
 

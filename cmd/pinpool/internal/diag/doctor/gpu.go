@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/internal/cudrv"
-	"github.com/pinpool/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/mpool/cuda"
 	"github.com/pinpool/pinpool/numa"

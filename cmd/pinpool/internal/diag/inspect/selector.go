@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/pinpool/pinpool/internal/diag/smaps"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 )
 
 // A Selector narrows a report to some mappings. The zero value does not narrow it.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pinpool/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/internal/diag/report"
 )
 

@@ -11,10 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/diag/report"
-	"github.com/pinpool/pinpool/internal/diag/smaps"
-	"github.com/pinpool/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/procmap"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"

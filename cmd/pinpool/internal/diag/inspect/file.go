@@ -13,9 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/diag/report"
-	"github.com/pinpool/pinpool/internal/diag/trial"
 )
 
 // A FileReport says how each registrar took each way of mapping a file.
