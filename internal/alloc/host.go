@@ -78,6 +78,12 @@ func newHostChunk[T any](cfg HostConfig, size int, attach Attach[T]) (Chunk[T], 
 	if c.Value, detach, err = attach(m.memory); err != nil {
 		return Chunk[T]{}, errors.Join(err, unmap())
 	}
-	c.Release = func() error { return errors.Join(detach(), unmap()) }
+	c.Release = func() error {
+		if err := detach(); err != nil {
+			// A driver that still knows the address would take the next mapping there for these pages.
+			return fmt.Errorf("%w; the chunk stays mapped", err)
+		}
+		return unmap()
+	}
 	return c, nil
 }

@@ -3,7 +3,7 @@
 #include <stddef.h>
 
 #ifndef CUDA_VERSION
-typedef unsigned CUresult, CUpointer_attribute, CUdevice_attribute, CUmemRangeHandleType;
+typedef unsigned CUresult, CUpointer_attribute, CUdevice_attribute, CUmemRangeHandleType, CUstreamCaptureMode, CUstreamCaptureStatus;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
@@ -16,6 +16,7 @@ typedef struct { char reserved[64]; } CUipcMemHandle;
 enum {
   PP_CUDA_ERROR_NOT_SUPPORTED = 801,
   PP_CUDA_ERROR_NOT_READY = 600,
+  PP_CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
   PP_CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124,
   PP_CU_EVENT_DISABLE_TIMING = 2,
   PP_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
@@ -31,6 +32,8 @@ enum {
   PP_CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
   PP_CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
   PP_CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17,
+  PP_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+  PP_CU_STREAM_CAPTURE_STATUS_NONE = 0,
   PP_CU_STREAM_NON_BLOCKING = 1,
 };
 
@@ -48,6 +51,7 @@ enum {
   F(cuCtxGetDevice, CUdevice *) \
   F(cuCtxPushCurrent_v2, CUcontext) \
   F(cuCtxPopCurrent_v2, CUcontext *) \
+  F(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *) \
   F(cuPointerGetAttributes, unsigned, CUpointer_attribute *, void **, CUdeviceptr) \
   F(cuMemGetInfo_v2, size_t *, size_t *) \
   F(cuMemAlloc_v2, CUdeviceptr *, size_t) \
@@ -59,6 +63,7 @@ enum {
   F(cuIpcCloseMemHandle, CUdeviceptr) \
   F(cuMemGetHandleForAddressRange, void *, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long) \
   F(cuStreamCreate, CUstream *, unsigned) \
+  F(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *) \
   F(cuStreamSynchronize, CUstream) \
   F(cuEventCreate, CUevent *, unsigned) \
   F(cuEventRecord, CUevent, CUstream) \

@@ -1,6 +1,6 @@
-// The calls that native.go makes. A context is current per thread, and a
-// goroutine can change threads between two cgo calls, so each function here
-// enters the context, does its work and leaves again.
+// The calls that native.go makes. The current context and the capture mode belong
+// to a thread, and a goroutine can change threads between two cgo calls, so each
+// function here sets them, does its work and puts them back.
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -26,6 +26,18 @@ static const char *pp_load(char *why, size_t size) {
   return why;
 }
 
+// RELAXED evaluates call in the relaxed capture mode. In the default mode, while any thread
+// captures a graph, the driver refuses to query, wait or allocate, and ruins that capture.
+#define RELAXED(call) ({ \
+    CUstreamCaptureMode mode = (CUstreamCaptureMode)PP_CU_STREAM_CAPTURE_MODE_RELAXED; \
+    CUresult result = cu.cuThreadExchangeStreamCaptureMode(&mode); \
+    if (!result) { \
+      result = (call); \
+      cu.cuThreadExchangeStreamCaptureMode(&mode); \
+    } \
+    result; \
+  })
+
 static CUresult pp_init(int *count) { return cu.cuInit(0) ?: cu.cuDeviceGetCount(count); }
 
 typedef struct {
@@ -43,7 +55,7 @@ static CUresult pp_describe(int ordinal, pp_device *out) {
 
 static CUresult pp_retain(int ordinal, uintptr_t *context) {
   CUdevice d;
-  return cu.cuDeviceGet(&d, ordinal) ?: cu.cuDevicePrimaryCtxRetain((CUcontext *)context, d);
+  return cu.cuDeviceGet(&d, ordinal) ?: RELAXED(cu.cuDevicePrimaryCtxRetain((CUcontext *)context, d));
 }
 
 typedef struct {
@@ -66,7 +78,7 @@ static pp_pointer pp_query_pointer(CUdeviceptr p) {
       PP_CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
   };
   void *where[] = {&r.type, &r.managed, &r.ipc, &r.ordinal, &r.id, &r.base, &r.size, &r.pool};
-  r.status = cu.cuPointerGetAttributes(sizeof which / sizeof *which, which, where, p);
+  r.status = RELAXED(cu.cuPointerGetAttributes(sizeof which / sizeof *which, which, where, p));
   return r;
 }
 
@@ -76,7 +88,7 @@ static pp_pointer pp_query_pointer(CUdeviceptr p) {
     CUresult status = cu.cuCtxGetCurrent(&before); \
     int enter = before != (CUcontext)c; \
     if (status || (enter && (status = cu.cuCtxPushCurrent_v2((CUcontext)c)))) return status; \
-    status = (call); \
+    status = RELAXED(call); \
     if (enter) cu.cuCtxPopCurrent_v2(&before); \
     return status; \
   }
@@ -90,6 +102,19 @@ static CUresult dma_buf(int *fd, CUdeviceptr p, size_t n) {
                     : cu.cuMemGetHandleForAddressRange(fd, p, n, PP_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
 }
 
+// No mode allows a wait for the very stream that is being captured, or for an event recorded on it.
+// Asking first leaves the capture whole.
+static CUresult uncaptured(uintptr_t s) {
+  CUstreamCaptureStatus status;
+  return cu.cuStreamIsCapturing((CUstream)s, &status)
+      ?: (int)status == PP_CU_STREAM_CAPTURE_STATUS_NONE ? 0 : PP_CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+// record asks twice, since a capture may begin in between.
+static CUresult record(uintptr_t e, uintptr_t s) {
+  return uncaptured(s) ?: cu.cuEventRecord((CUevent)e, (CUstream)s) ?: uncaptured(s);
+}
+
 static CUresult pp_mem_info(uintptr_t c, size_t *free, size_t *total) PP_IN(cu.cuMemGetInfo_v2(free, total))
 static CUresult pp_alloc(uintptr_t c, CUdeviceptr *p, size_t n) PP_IN(cu.cuMemAlloc_v2(p, n))
 static CUresult pp_free(uintptr_t c, CUdeviceptr p) PP_IN(cu.cuMemFree_v2(p))
@@ -100,9 +125,9 @@ static CUresult pp_open(uintptr_t c, CUdeviceptr *p, CUipcMemHandle *h) PP_IN(cu
 static CUresult pp_close(uintptr_t c, CUdeviceptr p) PP_IN(cu.cuIpcCloseMemHandle(p))
 static CUresult pp_dma_buf(uintptr_t c, int *fd, CUdeviceptr p, size_t n) PP_IN(dma_buf(fd, p, n))
 static CUresult pp_new_stream(uintptr_t c, uintptr_t *s) PP_IN(cu.cuStreamCreate((CUstream *)s, PP_CU_STREAM_NON_BLOCKING))
-static CUresult pp_synchronize(uintptr_t c, uintptr_t s) PP_IN(cu.cuStreamSynchronize((CUstream)s))
+static CUresult pp_synchronize(uintptr_t c, uintptr_t s) PP_IN(uncaptured(s) ?: cu.cuStreamSynchronize((CUstream)s))
 static CUresult pp_new_event(uintptr_t c, uintptr_t *e) PP_IN(cu.cuEventCreate((CUevent *)e, PP_CU_EVENT_DISABLE_TIMING))
-static CUresult pp_record(uintptr_t c, uintptr_t e, uintptr_t s) PP_IN(cu.cuEventRecord((CUevent)e, (CUstream)s))
+static CUresult pp_record(uintptr_t c, uintptr_t e, uintptr_t s) PP_IN(record(e, s))
 static CUresult pp_query(uintptr_t c, uintptr_t e) PP_IN(cu.cuEventQuery((CUevent)e))
 static CUresult pp_await(uintptr_t c, uintptr_t e) PP_IN(cu.cuEventSynchronize((CUevent)e))
 static CUresult pp_copy(uintptr_t c, uintptr_t s, CUdeviceptr to, CUdeviceptr from, size_t n) PP_IN(cu.cuMemcpyDtoDAsync_v2(to, from, n, (CUstream)s))

@@ -3,7 +3,8 @@
 // above it against package cudatest.
 //
 // Every method is safe for concurrent use from any goroutine, and leaves the
-// calling thread's current context as it was.
+// calling thread's current context and capture mode as they were. None disturbs
+// the capture of a graph. An error does not mean that work has ended, unless it is [Sticky].
 package cudrv
 
 // Handles of the driver.
@@ -82,6 +83,7 @@ type Context interface {
 	// NewStream makes a stream that does not wait for the default stream.
 	NewStream() (Stream, error)
 	// Synchronize blocks until the work that s has now has ended.
+	// Like Record, it fails with Capturing if s is being captured.
 	Synchronize(s Stream) error
 
 	NewEvent() (Event, error)

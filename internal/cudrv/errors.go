@@ -32,6 +32,10 @@ const (
 	NotSupported          Code = 801
 	SystemNotReady        Code = 802
 	DriverMismatch        Code = 803
+	Capturing             Code = 900
+	CaptureInvalidated    Code = 901
+	CaptureImplicit       Code = 906
+	CapturedEvent         Code = 907
 )
 
 var codeTexts = map[Code]string{
@@ -54,11 +58,47 @@ var codeTexts = map[Code]string{
 	NotSupported:          "not supported by this GPU or driver",
 	SystemNotReady:        "the system is not ready; check that the fabric manager runs",
 	DriverMismatch:        "libcuda and the kernel module differ in version",
+	Capturing:             "the stream is being captured into a graph; use another, or wait until the capture has ended",
+	CaptureInvalidated:    "an earlier call has ruined the capture of a graph",
+	CaptureImplicit:       "the default stream waits for one that is being captured into a graph; use another, or wait until the capture has ended",
+	CapturedEvent:         "the event was recorded into a graph; record it outside the capture",
+}
+
+// stickyCodes has the codes after which a context runs nothing any more, by their names in cuda.h.
+var stickyCodes = map[Code]string{
+	4:   "DEINITIALIZED",
+	214: "ECC_UNCORRECTABLE",
+	220: "NVLINK_UNCORRECTABLE",
+	226: "CONTAINED",
+	700: "ILLEGAL_ADDRESS",
+	702: "LAUNCH_TIMEOUT",
+	709: "CONTEXT_IS_DESTROYED",
+	710: "ASSERT",
+	714: "HARDWARE_STACK_ERROR",
+	715: "ILLEGAL_INSTRUCTION",
+	716: "MISALIGNED_ADDRESS",
+	717: "INVALID_ADDRESS_SPACE",
+	718: "INVALID_PC",
+	719: "LAUNCH_FAILED",
+	721: "TENSOR_MEMORY_LEAK",
+	810: "MPS_CLIENT_TERMINATED",
+	911: "EXTERNAL_DEVICE",
+	999: "UNKNOWN", // what a GPU that has left the bus gives
+}
+
+// Sticky reports whether err says that the context is dead, so that none of its work can touch memory again.
+// After any other error the work may still be running.
+func Sticky(err error) bool {
+	code, _ := errors.AsType[Code](err)
+	return stickyCodes[code] != ""
 }
 
 func (c Code) Error() string {
 	if text, ok := codeTexts[c]; ok {
 		return fmt.Sprintf("%s (CUDA error %d)", text, int32(c))
+	}
+	if name, ok := stickyCodes[c]; ok {
+		return fmt.Sprintf("the GPU's context is dead; the process must restart (CUDA error %d, %s)", int32(c), name)
 	}
 	return fmt.Sprintf("CUDA error %d", int32(c))
 }

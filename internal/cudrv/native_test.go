@@ -45,7 +45,7 @@ func compile(t *testing.T, source string, args ...string) (dir string) {
 
 func TestDeclarationsMatchToolkit(t *testing.T) {
 	include := filepath.Join(cmp.Or(os.Getenv("CUDA_HOME"), "/usr/local/cuda"), "include")
-	_, err := os.Stat(filepath.Join(include, "cuda.h"))
+	header, err := os.ReadFile(filepath.Join(include, "cuda.h"))
 	testenv.Need(t, testenv.CUDA, err)
 
 	source := `#include <cuda.h>
@@ -56,6 +56,7 @@ PP_FUNCTIONS(SAME)
 	claims := []string{
 		"sizeof(CUresult) == 4", "sizeof(CUdevice) == 4", "sizeof(CUdeviceptr) == 8", "sizeof(CUuuid) == 16",
 		"sizeof(CUpointer_attribute) == 4", "sizeof(CUipcMemHandle) == 64",
+		"sizeof(CUstreamCaptureMode) == 4", "sizeof(CUstreamCaptureStatus) == 4",
 	}
 	for _, name := range regexp.MustCompile(`PP_(CU\w+) =`).FindAllStringSubmatch(declarations, -1) {
 		claims = append(claims, fmt.Sprintf("(int)PP_%s == (int)%[1]s", name[1]))
@@ -68,9 +69,17 @@ PP_FUNCTIONS(SAME)
 		"INVALID_HANDLE": InvalidHandle, "ILLEGAL_ADDRESS": IllegalAddress,
 		"HOST_MEMORY_ALREADY_REGISTERED": AlreadyPinned, "HOST_MEMORY_NOT_REGISTERED": NotPinned,
 		"NOT_PERMITTED": NotPermitted, "NOT_SUPPORTED": NotSupported, "SYSTEM_NOT_READY": SystemNotReady,
-		"SYSTEM_DRIVER_MISMATCH": DriverMismatch,
+		"SYSTEM_DRIVER_MISMATCH": DriverMismatch, "STREAM_CAPTURE_UNSUPPORTED": Capturing,
+		"STREAM_CAPTURE_INVALIDATED": CaptureInvalidated, "STREAM_CAPTURE_IMPLICIT": CaptureImplicit, "CAPTURED_EVENT": CapturedEvent,
 	} {
 		claims = append(claims, fmt.Sprintf("CUDA_ERROR_%s == %d", name, int(code)))
+	}
+	for code, name := range stickyCodes {
+		if strings.Contains(string(header), "CUDA_ERROR_"+name) { // older toolkits lack a few
+			claims = append(claims, fmt.Sprintf("CUDA_ERROR_%s == %d", name, int(code)))
+		} else {
+			t.Logf("this toolkit has no CUDA_ERROR_%s", name)
+		}
 	}
 	for _, claim := range claims {
 		source += fmt.Sprintf("_Static_assert(%s, %[1]q);\n", claim)
@@ -108,6 +117,8 @@ var callAll = testenv.NewChild("calls", func([]string) error {
 	fmt.Println(c.Copy(s, 0xa0, 0xb0, 3), c.Upload(s, 0xa0, host), c.Download(s, host, 0xb0), string(host))
 	fmt.Println(c.Record(e, s), c.Await(e), c.Synchronize(s))
 	fmt.Println(c.Query(e))
+	const captured = 0x51
+	fmt.Println(errors.Is(c.Record(e, captured), Capturing), errors.Is(c.Synchronize(captured), Capturing))
 	const device, managed, ipc, pool, figures = 1 << 2, 1 << 8, 1 << 10, 1 << 17, 1<<7 | 1<<9 | 1<<11 | 1<<12
 	for _, p := range []Ptr{0, device | ipc | figures, device, device | pool, device | managed} {
 		fmt.Println(Native().Pointer(p))
@@ -146,6 +157,7 @@ c1 cuStreamSynchronize 50
 <nil> <nil> <nil>
 c1 cuEventQuery e0
 false <nil>
+true true
 0 cuPointerGetAttributes 0
 {0 0 0 0 0} <nil>
 0 cuPointerGetAttributes 1e84
@@ -175,7 +187,7 @@ func runWithLibrary(t *testing.T, child testenv.Child, source string) string {
 	return string(out)
 }
 
-func TestCallsReachLibraryInTheirContext(t *testing.T) {
+func TestCallsReachLibraryInTheirContextAndSpareCapture(t *testing.T) {
 	if got := runWithLibrary(t, callAll, stubSource); got != wantCalls {
 		t.Errorf("got:\n%s\nwant:\n%s", got, wantCalls)
 	}

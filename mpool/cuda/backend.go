@@ -49,9 +49,13 @@ func (backend) DMABuf(s *link.Span) (fd int, offset uint64, err error) {
 		return -1, 0, err
 	}
 	r, page := s.Region, uintptr(os.Getpagesize())
+	info, err := cudrv.System.Pointer(cudrv.Ptr(r.Addr))
+	if err != nil {
+		return -1, 0, wrap("asking about a pointer", err)
+	}
 	// The end of such memory would go unnoticed, and a registration would keep it on the GPU.
-	if info, _ := cudrv.System.Pointer(cudrv.Ptr(r.Addr)); notExportable[kindOf(info.Kind)] != nil {
-		return -1, 0, notExportable[kindOf(info.Kind)]
+	if err := notExportable[kindOf(info.Kind)]; err != nil {
+		return -1, 0, err
 	}
 	start, end := r.Addr&^(page-1), (r.End()+page-1)&^(page-1)
 	if fd, err = d.ctx.ExportDMABuf(cudrv.Ptr(start), int(end-start)); err != nil {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/numa"
@@ -30,7 +31,7 @@ type Device struct {
 	// Streams and events are slow to make, so they are kept. Their number is the most that were in use at once.
 	streams spares[cudrv.Stream]
 	events  spares[cudrv.Event]
-	bounce  func() (*HostPool, error) // pinned memory for staging
+	bounce  atomic.Pointer[HostPool] // pinned memory for staging
 }
 
 var opened struct {
@@ -66,7 +67,6 @@ func Open(ordinal int) (*Device, error) {
 		return nil, fmt.Errorf("cuda: opening GPU %d: %w", ordinal, err)
 	}
 	d := &Device{ordinal: ordinal, info: infos[ordinal], ctx: ctx}
-	d.bounce = sync.OnceValues(func() (*HostPool, error) { return NewHostPool(d, HostPoolConfig{}) })
 	if opened.devices == nil {
 		opened.devices = make(map[int]*Device)
 	}
@@ -137,6 +137,18 @@ func (d *Device) Node() numa.Node {
 func (d *Device) MemInfo() (free, total int64, err error) {
 	free, total, err = d.ctx.MemInfo()
 	return free, total, wrap("asking for the GPU's free memory", err)
+}
+
+// bouncePool makes the pool when it is first needed. A failure is not remembered.
+func (d *Device) bouncePool() (*HostPool, error) {
+	if d.bounce.Load() == nil {
+		pool, err := NewHostPool(d, HostPoolConfig{})
+		if err != nil {
+			return nil, err
+		}
+		d.bounce.CompareAndSwap(nil, pool) // a loser's pool is empty, so it needs no Close
+	}
+	return d.bounce.Load(), nil
 }
 
 func (d *Device) takeStream() (cudrv.Stream, error) {

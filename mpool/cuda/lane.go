@@ -1,11 +1,13 @@
 package cuda
 
 import (
+	"errors"
 	"maps"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/internal/link"
 )
 
@@ -208,6 +210,11 @@ type refusal struct {
 
 const refusalLife = time.Second
 
+// passing reports whether err says more about the moment than about the handle.
+func passing(err error) bool {
+	return errors.Is(err, cudrv.Capturing) || errors.Is(err, cudrv.OutOfMemory)
+}
+
 // hold is Importer.hold for a handle from the peer.
 func (l *lane) hold(g *laneGPU, h *Handle, last *mapping) (*mapping, Ptr, error) {
 	if h.Allocation.Process == thisProcess && !l.peer.SameProcess {
@@ -217,7 +224,7 @@ func (l *lane) hold(g *laneGPU, h *Handle, last *mapping) (*mapping, Ptr, error)
 		return nil, 0, r.err
 	}
 	m, p, err := g.importer.hold(h, last)
-	if err != nil {
+	if err != nil && !passing(err) {
 		l.lastError = refusal{h.key(), err, now() + refusalLife}
 	}
 	return m, p, err

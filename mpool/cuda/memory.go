@@ -183,6 +183,7 @@ func (m Memory) Slice(from, to int) Memory {
 
 // After returns the same memory, ordered after a stream: each start of a request on it, and each copy,
 // first waits for the work that s has at that moment. Without it, the caller must have waited.
+// While s is being captured into a graph, they fail and leave the capture whole.
 func (m Memory) After(s Stream) Memory {
 	m.after = order{onStream: true, stream: s}
 	return m
@@ -244,7 +245,7 @@ func (m Memory) copyHost(host []byte, start func(cudrv.Stream) error) error {
 	if err = start(s); errors.Is(err, cudrv.InvalidValue) {
 		return fmt.Errorf("cuda: copying %d bytes: %w; host bytes must lie in one pinned range or in none", len(host), err)
 	} else if err == nil {
-		err = d.ctx.Synchronize(s)
+		err = d.drain(s)
 	}
 	runtime.KeepAlive(host)
 	return wrap("copying between host and device", err)

@@ -39,6 +39,27 @@ func (p *poller) due() bool {
 	return true
 }
 
+// drain blocks until one of the package's own streams has no work. It fails only if the context is dead, and then
+// nothing runs either. Any other error is outwaited, since the memory of a running copy must not change hands.
+func (d *Device) drain(s cudrv.Stream) error {
+	for {
+		if err := d.ctx.Synchronize(s); err == nil || cudrv.Sticky(err) {
+			return err
+		}
+		time.Sleep(maxPause)
+	}
+}
+
+// hasEnded reports whether the work behind one of the package's own events has ended. If that is because the
+// context is dead, it also returns the error. Any other error means that the work may still run.
+func (d *Device) hasEnded(e cudrv.Event) (bool, error) {
+	done, err := d.ctx.Query(e)
+	if cudrv.Sticky(err) {
+		return true, err
+	}
+	return done, nil
+}
+
 // A queue runs device copies in order, and learns of their end through one event for all that are in flight.
 // It is not safe for concurrent use.
 type queue struct {
@@ -51,7 +72,7 @@ type queue struct {
 	started uint64
 	marked  uint64 // what the event stands for
 	ended   uint64
-	err     error // the context has failed, which is for good
+	err     error // sticky: the context is dead
 }
 
 func newQueue(d *Device) (*queue, error) {
@@ -86,8 +107,9 @@ func (q *queue) poll(number uint64) (ended, soon bool, err error) {
 	}
 	ctx := q.device.ctx
 	if q.marked == q.ended {
-		q.marked = q.started
-		err = ctx.Record(q.event, q.stream)
+		if err = ctx.Record(q.event, q.stream); err == nil {
+			q.marked = q.started
+		}
 		q.restart()
 	} else if q.due() {
 		if ended, err = ctx.Query(q.event); ended {
@@ -98,10 +120,19 @@ func (q *queue) poll(number uint64) (ended, soon bool, err error) {
 		soon = now()-q.since < time.Duration((q.marked-q.ended)/bytesPerNanosecond)
 	}
 	if err != nil {
-		q.drain() // the caller's buffer must not be given back under a running copy
-		return true, false, q.errFor(number)
+		// The event tells nothing, but the stream may. If neither does, the copy still counts as running.
+		q.note(ctx.Synchronize(q.stream))
 	}
-	return number <= q.ended, soon || ended, nil
+	return number <= q.ended || q.err != nil, soon || ended, q.errFor(number)
+}
+
+// note takes the result of a wait for the stream.
+func (q *queue) note(err error) {
+	if err == nil {
+		q.marked, q.ended = q.started, q.started
+	} else if cudrv.Sticky(err) {
+		q.err = wrap("waiting for a device copy", err)
+	}
 }
 
 func (q *queue) errFor(number uint64) error {
@@ -111,13 +142,10 @@ func (q *queue) errFor(number uint64) error {
 	return q.err
 }
 
-// drain blocks until no copy runs. If the driver fails, none does.
+// drain blocks until no copy runs.
 func (q *queue) drain() {
-	if q.ended == q.started || q.err != nil {
-		return
-	}
-	if q.err = wrap("waiting for a device copy", q.device.ctx.Synchronize(q.stream)); q.err == nil {
-		q.marked, q.ended = q.started, q.started
+	if q.ended < q.started && q.err == nil {
+		q.note(q.device.drain(q.stream))
 	}
 }
 

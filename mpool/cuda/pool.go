@@ -131,7 +131,8 @@ func (b *Buffer) locate() {
 func (b Buffer) Free() { b.block.Free() }
 
 // FreeAfter frees the buffer without waiting, but keeps its memory from being used again until the work that s
-// has now has ended. If it returns an error, the buffer has not been freed.
+// has now has ended. If it returns an error, as it does while s is being captured into a graph, the buffer has
+// not been freed.
 func (b Buffer) FreeAfter(s Stream) error { return freeAfter(b.block, b.Device(), s) }
 
 func freeAfter[T any](b alloc.Block[T], d *Device, s Stream) error {
@@ -154,11 +155,10 @@ type fence struct {
 	event  cudrv.Event
 }
 
-// Done takes an error for the end of the work, since it means that the context runs nothing any more.
 func (f fence) Done() bool {
-	if done, err := f.device.ctx.Query(f.event); !done && err == nil {
-		return false
+	ended, _ := f.device.hasEnded(f.event) // a dead context uses no memory either
+	if ended {
+		f.device.events.put(f.event)
 	}
-	f.device.events.put(f.event)
-	return true
+	return ended
 }

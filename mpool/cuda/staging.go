@@ -72,13 +72,17 @@ func (s *staging) Begin() error {
 	return wrap("recording an event on the caller's stream", s.device().ctx.Record(s.event, cudrv.Stream(s.memory.after.stream)))
 }
 
-func (s *staging) Ready() (bool, error) {
+func (s *staging) Ready() (done bool, err error) {
 	if !s.waiting || !s.due() {
 		return !s.waiting, nil
 	}
-	done, err := s.device().ctx.Query(s.event)
-	s.waiting = !done
-	return done, wrap("waiting for the caller's stream or event", err)
+	if s.memory.after.onStream {
+		done, err = s.device().hasEnded(s.event)
+	} else {
+		done, err = s.device().ctx.Query(s.event) // the caller's event may be bad for good
+	}
+	s.waiting = !done || err != nil
+	return !s.waiting, wrap("waiting for the caller's stream or event", err)
 }
 
 // borrow gets the stream and the stages, if this message has none yet.
@@ -87,7 +91,7 @@ func (s *staging) borrow() error {
 		return nil
 	}
 	d := s.device()
-	pool, err := d.bounce()
+	pool, err := d.bouncePool()
 	if err != nil {
 		return err
 	}
@@ -115,7 +119,7 @@ func (s *staging) settle() error {
 		return nil
 	}
 	s.copying = false
-	return wrap("waiting for a staged copy", s.device().ctx.Synchronize(s.stream))
+	return wrap("waiting for a staged copy", s.device().drain(s.stream))
 }
 
 func (s *staging) Read(offset int) ([]byte, error) {

@@ -2,6 +2,7 @@ package cudatest
 
 import (
 	"maps"
+	"math"
 	"sync"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
@@ -13,7 +14,13 @@ type Counter struct {
 
 	mu    sync.Mutex
 	calls map[string]int
-	fault map[string]error
+	fault map[string]fault
+}
+
+// A fault is the error that a method's next calls get.
+type fault struct {
+	err   error
+	calls int
 }
 
 // Take returns the counts since the last Take.
@@ -27,16 +34,18 @@ func (c *Counter) Take() map[string]int {
 
 // Fail makes a method return err without reaching the driver, until restore is called.
 func (c *Counter) Fail(method string, err error) (restore func()) {
-	set := func(err error) {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.fault == nil {
-			c.fault = make(map[string]error)
-		}
-		c.fault[method] = err
+	c.FailNext(method, math.MaxInt, err)
+	return func() { c.FailNext(method, 0, nil) }
+}
+
+// FailNext is like Fail, for an error that passes after some calls.
+func (c *Counter) FailNext(method string, calls int, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.fault == nil {
+		c.fault = make(map[string]fault)
 	}
-	set(err)
-	return func() { set(nil) }
+	c.fault[method] = fault{err, calls}
 }
 
 func (c *Counter) do(method string, call func() error) error {
@@ -45,10 +54,13 @@ func (c *Counter) do(method string, call func() error) error {
 		c.calls = make(map[string]int)
 	}
 	c.calls[method]++
-	err := c.fault[method]
+	f := c.fault[method]
+	if f.calls > 0 {
+		c.fault[method] = fault{f.err, f.calls - 1}
+	}
 	c.mu.Unlock()
-	if err != nil {
-		return err
+	if f.calls > 0 {
+		return f.err
 	}
 	return call()
 }

@@ -35,6 +35,9 @@ type Library interface {
 	Delay(s cudrv.Stream, d time.Duration) error
 	// Fill starts to set size bytes to value.
 	Fill(s cudrv.Stream, p cudrv.Ptr, size int, value byte) error
+	// Capture begins to capture a graph on s, on a thread of its own and in the default mode.
+	// end fails with cudrv.CaptureInvalidated if a call has ruined the capture.
+	Capture(s cudrv.Stream) (end func() error, err error)
 }
 
 // Install sets cudrv.System. Call it first in TestMain, and Close last.

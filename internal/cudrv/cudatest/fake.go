@@ -27,6 +27,7 @@ type fake struct {
 	pins    []pin
 	streams []*stream // by handle; the first is the default stream
 	events  []event   // by handle, less one
+	capture *capture  // nil unless a graph is being captured
 }
 
 func newFake(dir string) *fake { return &fake{dir: dir, streams: []*stream{{}}} }

@@ -5,6 +5,7 @@ package cudatest
 import "C"
 
 import (
+	"runtime"
 	"time"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
@@ -56,6 +57,24 @@ func (Real) Delay(s cudrv.Stream, d time.Duration) error {
 // Fill implements Library.
 func (Real) Fill(s cudrv.Stream, p cudrv.Ptr, size int, value byte) error {
 	return check(C.fill(C.uintptr_t(s), C.uintptr_t(p), C.size_t(size), C.uchar(value)))
+}
+
+// Capture implements Library.
+func (Real) Capture(s cudrv.Stream) (end func() error, err error) {
+	results, stop := make(chan error, 1), make(chan struct{})
+	go func() {
+		runtime.LockOSThread() // the thread that began a capture must end it
+		defer runtime.UnlockOSThread()
+		err := check(C.begin_capture(C.uintptr_t(s)))
+		if results <- err; err == nil {
+			<-stop
+			results <- check(C.end_capture(C.uintptr_t(s)))
+		}
+	}()
+	return func() error {
+		close(stop)
+		return <-results
+	}, <-results
 }
 
 // CurrentContext returns the calling thread's.

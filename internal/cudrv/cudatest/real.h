@@ -56,6 +56,12 @@ static int fill(uintptr_t stream, uintptr_t p, size_t size, unsigned char value)
   return IN_PRIMARY(CALL(cuMemsetD8Async, p, value, size, stream));
 }
 
+static int begin_capture(uintptr_t stream) { return IN_PRIMARY(CALL(cuStreamBeginCapture_v2, stream, 0 /* global */)); }
+static int end_capture(uintptr_t stream) {
+  void *graph;
+  return IN_PRIMARY(CALL(cuStreamEndCapture, stream, &graph) ?: CALL(cuGraphDestroy, graph));
+}
+
 static uintptr_t current_context(void) {
   uintptr_t context = 0;
   CALL(cuCtxGetCurrent, &context);

@@ -91,14 +91,14 @@ func (f *fake) on(h cudrv.Stream, do func(*stream) error) error {
 }
 
 func (f *fake) Synchronize(h cudrv.Stream) error {
-	return f.on(h, func(s *stream) error {
+	return f.onUncaptured(h, func(s *stream) error {
 		f.await(s, s.started)
 		return nil
 	})
 }
 
 func (f *fake) Record(e cudrv.Event, h cudrv.Stream) error {
-	return f.on(h, func(s *stream) error {
+	return f.onUncaptured(h, func(s *stream) error {
 		f.events[e-1] = event{stream: s, count: s.started}
 		return nil
 	})
@@ -177,10 +177,16 @@ func (f *fake) copyHost(h cudrv.Stream, p cudrv.Ptr, host []byte, download bool)
 type fakeLibrary struct{ *fake }
 
 func (l fakeLibrary) Alloc(kind cudrv.Kind, size int) (cudrv.Ptr, error) {
+	if err := l.unrelaxedCall(); err != nil {
+		return 0, err
+	}
 	return (&context{fake: l.fake}).alloc(kind, size)
 }
 
 func (l fakeLibrary) Free(_ cudrv.Kind, p cudrv.Ptr, _ int) error {
+	if err := l.unrelaxedCall(); err != nil {
+		return err
+	}
 	return (&context{fake: l.fake}).Free(p)
 }
 

@@ -1,4 +1,5 @@
 // A libcuda that prints its calls, with the context that was current, and gives recognisable results.
+// It acts as if another thread were capturing a graph on stream CAPTURED, in the default mode.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,13 @@ static __thread CUcontext stack[4];
 static __thread int depth;
 static int broken = -1; // like the real one, it gives the same answer for as long as it is loaded
 
-#define LOG(format, ...) (dprintf(1, "%lx %s " format "\n", (long)stack[depth], __func__, __VA_ARGS__), 0)
+static __thread CUstreamCaptureMode mode;
+
+enum { CAPTURED = 0x51, RELAXED = 2 };
+static CUresult ruin(void) { return dprintf(1, "the capture is ruined\n"), 900; }
+
+#define LOG(format, ...) \
+  (dprintf(1, "%lx %s " format "\n", (long)stack[depth], __func__, __VA_ARGS__), mode == RELAXED ? 0 : ruin())
 #define X(handle) ((long)(handle))
 
 #define DECLARE(name, ...) CUresult name(__VA_ARGS__);
@@ -23,10 +30,15 @@ CUresult cuDeviceGetUuid_v2(CUuuid *u, CUdevice d) { return u->bytes[15] = d, 0;
 CUresult cuDeviceGetPCIBusId(char *s, int n, CUdevice d) { return snprintf(s, n, "bus%d", d), 0; }
 CUresult cuDeviceGetAttribute(int *v, CUdevice_attribute a, CUdevice d) { return *v = d == 11, 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *c, CUdevice d) { return *c = (CUcontext)X(0xc0 + d - 10), 0; }
-CUresult cuCtxGetCurrent(CUcontext *c) { return *c = stack[depth], 0; }
+CUresult cuCtxGetCurrent(CUcontext *c) { return *c = stack[depth], mode == RELAXED; } // fails if a call has left its mode behind
 CUresult cuCtxGetDevice(CUdevice *d) { return *d = X(stack[depth]) - 0xc0 + 10, 0; }
 CUresult cuCtxPushCurrent_v2(CUcontext c) { return stack[++depth] = c, 0; }
 CUresult cuCtxPopCurrent_v2(CUcontext *c) { return *c = stack[depth--], 0; }
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *m) {
+  CUstreamCaptureMode before = mode;
+  return mode = *m, *m = before, 0;
+}
 
 // Bit i of an address says whether attribute i is set.
 CUresult cuPointerGetAttributes(unsigned n, CUpointer_attribute *which, void **where, CUdeviceptr p) {
@@ -47,9 +59,10 @@ CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr p, size_t n, CUmemR
   return *(int *)fd = 9, LOG("%llx %zx %x", p, n, t);
 }
 CUresult cuStreamCreate(CUstream *s, unsigned flags) { return *s = (CUstream)0x50, LOG("%x", flags); }
-CUresult cuStreamSynchronize(CUstream s) { return LOG("%lx", X(s)); }
+CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status) { return *status = X(s) == CAPTURED, 0; }
+CUresult cuStreamSynchronize(CUstream s) { return X(s) == CAPTURED ? ruin() : LOG("%lx", X(s)); }
 CUresult cuEventCreate(CUevent *e, unsigned flags) { return *e = (CUevent)0xe0, LOG("%x", flags); }
-CUresult cuEventRecord(CUevent e, CUstream s) { return LOG("%lx %lx", X(e), X(s)); }
+CUresult cuEventRecord(CUevent e, CUstream s) { return X(s) == CAPTURED ? ruin() : LOG("%lx %lx", X(e), X(s)); }
 CUresult cuEventQuery(CUevent e) { return LOG("%lx", X(e)) + 600; }
 CUresult cuEventSynchronize(CUevent e) { return LOG("%lx", X(e)); }
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream s) { return LOG("%llx %llx %zx %lx", to, from, n, X(s)); }
