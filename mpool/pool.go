@@ -19,10 +19,11 @@ import (
 var (
 	// ErrClosed is returned after Close. It also matches fs.ErrClosed.
 	ErrClosed = alloc.ErrClosed
-	// ErrExhausted means that there is no room now, under MaxBytes or in the system, though the idle chunks
-	// have been released.
+	// ErrExhausted means that there is no room now, under MaxBytes, under a cgroup's limit or in the system,
+	// though the idle chunks have been released.
 	ErrExhausted = alloc.ErrExhausted
 	// ErrTooLarge means that the size is above MaxBytes, so that waiting would not help.
+	// If a cgroup's limit has set MaxBytes, the error also matches ErrExhausted.
 	ErrTooLarge = alloc.ErrTooLarge
 	// ErrInUse is returned by Close when buffers have not been freed.
 	ErrInUse = alloc.ErrInUse
@@ -30,10 +31,11 @@ var (
 
 // Config configures a Pool. The zero value is a pool of up to 1 GiB of ordinary pages.
 type Config struct {
-	// MaxBytes limits the total size of the chunks. The default is 1 GiB.
+	// MaxBytes limits the total size of the chunks, and is rounded up to whole pages.
+	// The default is 1 GiB, or what the process's cgroups allow if that is less.
 	MaxBytes int64
-	// ChunkSize is the step in which the pool grows. The default is 4 MiB.
-	// A larger buffer gets a chunk of its own size.
+	// ChunkSize is the step in which the pool grows. By default the step grows with the pool,
+	// from 4 MiB to 1 GiB. A larger buffer gets a chunk of its own size.
 	ChunkSize int
 	// Alignment is a power of two, up to 2 MiB, that divides every buffer's address.
 	// The default, and the least in effect, is 64.

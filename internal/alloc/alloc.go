@@ -11,53 +11,15 @@
 package alloc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/pinpool/pinpool/rcache"
 )
-
-// Defaults and bounds of a Config.
-const (
-	DefaultMaxBytes  = 1 << 30
-	DefaultChunkSize = 4 << 20
-	MinAlignment     = 64
-	MaxAlignment     = 2 << 20
-)
-
-// Config sizes an Allocator. Zero fields take their defaults.
-type Config struct {
-	MaxBytes  int64 // limit on the sum of all chunks
-	ChunkSize int   // size of a chunk, unless a block needs more or the limit leaves less
-	Alignment int   // of every block; a power of two
-	Granule   int   // chunks are multiples of this where the limit allows; the source's page size
-}
-
-func (c Config) withDefaults() (Config, error) {
-	switch {
-	case c.Alignment < 0 || c.Alignment > MaxAlignment || c.Alignment&(c.Alignment-1) != 0:
-		return c, fmt.Errorf("mpool: Alignment is %d; use a power of two up to %d", c.Alignment, MaxAlignment)
-	case c.ChunkSize < 0:
-		return c, fmt.Errorf("mpool: ChunkSize is %d; use a positive size, or 0 for the default", c.ChunkSize)
-	case c.MaxBytes != 0 && c.MaxBytes < int64(c.grain()):
-		return c, fmt.Errorf("mpool: MaxBytes is %d; use at least %d, or 0 for the default", c.MaxBytes, c.grain())
-	}
-	c.Alignment = max(c.Alignment, MinAlignment)
-	c.Granule = max(c.Granule, c.grain())
-	// Half the range of an int leaves room to round any admitted size up.
-	c.MaxBytes = min(cmp.Or(c.MaxBytes, DefaultMaxBytes), math.MaxInt/2) &^ int64(c.grain()-1)
-	c.ChunkSize = roundUp(min(cmp.Or(c.ChunkSize, DefaultChunkSize), int(c.MaxBytes)), c.Granule)
-	return c, nil
-}
-
-// grain is the unit in which spans are cut.
-func (c Config) grain() int { return max(pageSize, c.Alignment) }
 
 // An Allocator hands out blocks of chunks that each carry a value of type T. It is safe for concurrent use.
 type Allocator[T any] struct {
@@ -78,6 +40,7 @@ type Allocator[T any] struct {
 
 	growing    sync.Mutex // held while chunks come and go, so that concurrent misses take turns
 	releaseErr error      // the first failed release that no caller has seen; guarded by growing
+	lastChunk  int        // the size of the newest chunk, or 0 after a refusal; guarded by growing
 
 	heap     heap[T]
 	deferred deferred[T]
@@ -158,6 +121,9 @@ func (a *Allocator[T]) sizeError(size int) error {
 	case size < 0:
 		return fmt.Errorf("mpool: cannot allocate %d bytes: the size is negative", size)
 	}
+	if a.cfg.limitedBy != nil {
+		return fmt.Errorf("%w: %w: %d bytes asked, and MaxBytes is %d because %w", ErrExhausted, ErrTooLarge, size, a.cfg.MaxBytes, a.cfg.limitedBy)
+	}
 	return fmt.Errorf("%w: %d bytes asked, MaxBytes is %d; raise MaxBytes", ErrTooLarge, size, a.cfg.MaxBytes)
 }
 
@@ -211,7 +177,8 @@ func worthWaiting(err error) bool {
 		return false
 	}
 	full, ok := errors.AsType[*exhaustedError](err)
-	return ok && full.reserved > 0 && !errors.Is(full.cause, rcache.ErrTooLarge) // no such chunk can be registered
+	return ok && full.reserved > 0 && !errors.Is(full.cause, errNeverFits) &&
+		!errors.Is(full.cause, rcache.ErrTooLarge) // no such chunk can be registered
 }
 
 func (a *Allocator[T]) wakeWaiter() {
@@ -250,6 +217,9 @@ func (a *Allocator[T]) Close() error {
 	}
 	close(a.done)
 	a.awaitFences()
+	for i := range a.shards {
+		a.shards[i].close(&a.heap)
+	}
 	_, err := a.trim()
 	if s := a.Stats(); s.Buffers > 0 {
 		err = errors.Join(fmt.Errorf("%w: %d, of %d bytes in all; their memory is released when they are freed",

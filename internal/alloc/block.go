@@ -94,7 +94,7 @@ func (b Block[T]) disown() bool {
 // put makes a disowned slot available.
 func (a *Allocator[T]) put(s *slot[T]) {
 	if shard := s.span.shard; shard != nil {
-		shard.put(s)
+		shard.put(s, &a.heap)
 	} else {
 		a.heap.putBlock(s.span)
 	}

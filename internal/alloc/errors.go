@@ -27,7 +27,7 @@ func (e *fullError) Unwrap() error { return e.error }
 type exhaustedError struct {
 	need            int
 	reserved, limit int64
-	cause           error // the source's; nil when the limit is in the way
+	cause           error // the source's, or what set the default limit; else nil
 }
 
 func (e *exhaustedError) Error() string {

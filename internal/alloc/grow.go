@@ -110,7 +110,7 @@ func (a *Allocator[T]) takeOrGrow(size int, large bool) (*span[T], error) {
 // newChunk gets a chunk of at least need bytes. When the limit or the source is in the way, it first releases
 // the idle chunks, which are all too small, and then settles for less than the usual size.
 func (a *Allocator[T]) newChunk(need int) (*Chunk[T], error) {
-	size := max(a.cfg.ChunkSize, roundUp(need, a.cfg.Granule))
+	size := a.chunkSize(need)
 	if size > a.room() {
 		a.releaseIdle()
 		size = min(size, a.room())
@@ -119,22 +119,50 @@ func (a *Allocator[T]) newChunk(need int) (*Chunk[T], error) {
 	for size >= need {
 		c, err := a.source(size)
 		if err == nil {
-			c.Size = size
+			c.Size, a.lastChunk = size, size
 			return a.checked(&c)
 		}
 		if _, full := errors.AsType[*fullError](err); !full {
 			return nil, err
 		}
-		cause = err
+		cause, a.lastChunk = err, 0
 		if a.releaseIdle() > 0 {
 			continue
 		}
 		if size == need {
 			break
 		}
-		size = max(size/2&^(a.cfg.grain()-1), need)
+		size = max(a.half(size), need)
 	}
-	return nil, &exhaustedError{need: need, reserved: a.heap.reservedBytes(), limit: a.cfg.MaxBytes, cause: cause}
+	_, reserved := a.heap.size()
+	return nil, &exhaustedError{need: need, reserved: reserved, limit: a.cfg.MaxBytes, cause: cmp.Or(cause, a.cfg.limitedBy)}
+}
+
+// chunksPerDoubling keeps a new chunk to about an eighth of the pool.
+const chunksPerDoubling = 8
+
+// chunkSize picks the size of the next chunk. Each costs descriptors, and a mapping or registration in every peer,
+// so they grow with their number.
+func (a *Allocator[T]) chunkSize(need int) int {
+	least := max(a.cfg.ChunkSize, roundUp(need, a.cfg.Granule))
+	chunks, _ := a.heap.size()
+	size := a.cfg.ChunkSize
+	for ; chunks >= chunksPerDoubling && size < a.cfg.MaxChunk; chunks -= chunksPerDoubling {
+		size *= 2
+	}
+	// Near the limit, leave room for a large block. After a refusal, which may have been costly, start small again.
+	size = min(size, a.cfg.MaxChunk, a.room()/4, 2*a.lastChunk)
+	if size > least && a.cfg.ample != nil {
+		if ample := a.cfg.ample(); ample >= least {
+			size = min(size, ample)
+		}
+	}
+	return max(size/least, 1) * least // blocks of this size leave no rest
+}
+
+// half keeps to whole granules while it can.
+func (a *Allocator[T]) half(size int) int {
+	return cmp.Or(size/2&^(a.cfg.Granule-1), size/2&^(a.cfg.grain()-1))
 }
 
 func (a *Allocator[T]) checked(c *Chunk[T]) (*Chunk[T], error) {
@@ -145,7 +173,10 @@ func (a *Allocator[T]) checked(c *Chunk[T]) (*Chunk[T], error) {
 	return c, nil
 }
 
-func (a *Allocator[T]) room() int { return int(a.cfg.MaxBytes - a.heap.reservedBytes()) }
+func (a *Allocator[T]) room() int {
+	_, reserved := a.heap.size()
+	return a.cfg.capacity() - int(reserved)
+}
 
 // releaseIdle releases the wholly free chunks and returns their size. The caller holds a.growing.
 func (a *Allocator[T]) releaseIdle() (released int64) {

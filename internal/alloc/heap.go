@@ -2,7 +2,6 @@ package alloc
 
 import (
 	"math/bits"
-	"slices"
 	"sync"
 )
 
@@ -17,6 +16,10 @@ type span[T any] struct {
 	free        bool
 	left, right *span[T] // neighbours in the chunk
 	prev, next  *span[T] // in a bin
+
+	// Of a chunk's first span, whose record stays the same for as long as the chunk lives.
+	index   int  // in heap.chunks
+	emptied bool // it is in heap.emptied
 }
 
 // The heap splits and coalesces spans. Free ones are in bins by size class, so both take constant time.
@@ -24,6 +27,7 @@ type heap[T any] struct {
 	mu       sync.Mutex
 	usage    usage      // of large blocks
 	chunks   []*span[T] // the first span of each chunk
+	emptied  []*span[T] // those whose chunk has been wholly free since the last removeIdle
 	reserved int64      // the size of all chunks
 	spare    *span[T]   // unused records, linked by next
 	filled   [(allClasses + 63) / 64]uint64
@@ -47,7 +51,7 @@ func (h *heap[T]) add(c *Chunk[T], size int, large bool) *span[T] {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	sp := h.newSpan(c, 0, c.Size)
-	h.chunks = append(h.chunks, sp)
+	sp.index, h.chunks = len(h.chunks), append(h.chunks, sp)
 	h.reserved += int64(c.Size)
 	h.cut(sp, size, large)
 	return sp
@@ -97,6 +101,7 @@ func (h *heap[T]) putBlock(sp *span[T]) {
 }
 
 func (h *heap[T]) putSlab(sp *span[T]) {
+	sp.slab = slab[T]{}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.coalesce(sp)
@@ -114,6 +119,9 @@ func (h *heap[T]) coalesce(sp *span[T]) {
 		sp = left
 	}
 	h.bin(sp)
+	if sp.left == nil && sp.right == nil && !sp.emptied {
+		sp.emptied, h.emptied = true, append(h.emptied, sp)
+	}
 }
 
 func (h *heap[T]) absorbRight(sp *span[T]) {
@@ -130,23 +138,26 @@ func (h *heap[T]) absorbRight(sp *span[T]) {
 func (h *heap[T]) removeIdle() (idle []*Chunk[T]) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.chunks = slices.DeleteFunc(h.chunks, func(first *span[T]) bool {
-		if !first.free || first.right != nil {
-			return false
+	for _, first := range h.emptied {
+		if first.emptied = false; !first.free || first.right != nil {
+			continue
 		}
 		idle = append(idle, first.chunk)
+		last := h.chunks[len(h.chunks)-1]
+		h.chunks[first.index], last.index = last, first.index
+		h.chunks = h.chunks[:len(h.chunks)-1]
 		h.reserved -= int64(first.size)
 		h.unbin(first)
 		h.recycle(first)
-		return true
-	})
+	}
+	h.emptied = h.emptied[:0]
 	return idle
 }
 
-func (h *heap[T]) reservedBytes() int64 {
+func (h *heap[T]) size() (chunks int, bytes int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.reserved
+	return len(h.chunks), h.reserved
 }
 
 func (h *heap[T]) bin(sp *span[T]) {

@@ -24,14 +24,17 @@ type Attach[T any] func(memory []byte) (value T, detach func() error, err error)
 
 // NewHost returns an Allocator whose chunks are sealed memfds with all their pages in place, declared to the
 // registration caches. A chunk's descriptor stays open while it lives, so that a transport can find the file
-// and pass it to a peer. attach may be nil.
+// and pass it to a peer. The default MaxBytes follows the process's cgroups. attach may be nil.
 func NewHost[T any](cfg Config, host HostConfig, attach Attach[T]) (*Allocator[T], error) {
 	if err := checkPlacement(host.Placement); err != nil {
 		return nil, err
 	}
 	cfg.Granule = os.Getpagesize()
 	if host.HugePages {
-		cfg.Granule = hugePageSize
+		cfg.Granule, cfg.ample = hugePageSize, hugeRoom
+	}
+	if cfg.MaxBytes == 0 {
+		cfg.MaxBytes, cfg.limitedBy = defaultMaxBytes(host.HugePages)
 	}
 	return New(func(size int) (Chunk[T], error) { return newHostChunk(host, size, attach) }, cfg)
 }

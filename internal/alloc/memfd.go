@@ -32,8 +32,7 @@ func newMemfd(cfg HostConfig, size int) (*memfd, error) {
 		if err == nil {
 			return m, nil
 		}
-		fallback = fmt.Errorf("mpool: using ordinary pages, as 2 MiB pages are not available (%w); "+
-			"reserve them in /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", err)
+		fallback = hugeFallback(size, err)
 	}
 	m, err := openMemfd(cfg, roundUp(size, os.Getpagesize()), false)
 	if err != nil {
@@ -45,6 +44,9 @@ func newMemfd(cfg HostConfig, size int) (*memfd, error) {
 
 // explain adds the remedy to an error of openMemfd, and marks it if it is a lack of resources.
 func explain(err error) error {
+	if errors.Is(err, errNoRoom) {
+		return Full(err)
+	}
 	errno, _ := errors.AsType[unix.Errno](err)
 	switch errno {
 	case unix.ENOMEM, unix.ENOSPC, unix.EFAULT, unix.EAGAIN:
@@ -98,17 +100,26 @@ func (m *memfd) setUp(cfg HostConfig, size int) (err error) {
 }
 
 // populate allocates every page now, so that a lack of memory is an error here and never a SIGBUS later.
-func (m *memfd) populate() error {
-	err := unix.Madvise(m.memory, unix.MADV_POPULATE_WRITE)
-	if errors.Is(err, unix.EINVAL) { // before Linux 5.14
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = unix.Fallocate(m.fd, 0, 0, int64(len(m.memory)))
-		}
+func (m *memfd) populate() (err error) {
+	if m.huge {
+		err = m.fill(m.memory, 0)
+	} else {
+		err = inSteps(m.memory, m.fill)
 	}
 	if err != nil {
 		return fmt.Errorf("reserving %d bytes: %w", len(m.memory), err)
 	}
 	return nil
+}
+
+func (m *memfd) fill(piece []byte, offset int) error {
+	err := unix.Madvise(piece, unix.MADV_POPULATE_WRITE)
+	if errors.Is(err, unix.EINVAL) { // before Linux 5.14
+		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+			err = unix.Fallocate(m.fd, 0, int64(offset), int64(len(piece)))
+		}
+	}
+	return err
 }
 
 // seal fixes the file's size and, unless peers may push, makes our mapping the only way to write it.

@@ -26,11 +26,12 @@ type slab[T any] struct {
 // A shard owns slabs. A block goes back to the shard it came from, whichever goroutine frees it.
 // Empty slabs stay until the heap runs short, so a steady load allocates no books.
 type shard[T any] struct {
-	mu    lock.Mutex
-	usage usage
-	empty int                    // slabs with no block out
-	open  [smallClasses]*span[T] // stacks of the slabs that have a free slot
-	_     cacheLinePad
+	mu     lock.Mutex
+	usage  usage
+	empty  int                    // slabs with no block out
+	open   [smallClasses]*span[T] // stacks of the slabs that have a free slot
+	closed bool                   // open stays empty, and a slab goes back to the heap with its last block
+	_      cacheLinePad
 }
 
 func shardCount() int {
@@ -67,18 +68,22 @@ func (sh *shard[T]) pop(c class) *slot[T] {
 	return s
 }
 
-func (sh *shard[T]) put(s *slot[T]) {
+func (sh *shard[T]) put(s *slot[T], h *heap[T]) {
 	sp := s.span
 	sh.mu.Lock()
-	if sp.freeSlot == nil {
+	if sp.freeSlot == nil && !sh.closed {
 		sp.nextSlab, sh.open[sp.class] = sh.open[sp.class], sp
 	}
 	s.next, sp.freeSlot = sp.freeSlot, s
 	sp.used--
-	if sp.used == 0 {
+	sh.usage.remove(sp.blockSize)
+	switch {
+	case sp.used > 0:
+	case sh.closed:
+		h.putSlab(sp)
+	default:
 		sh.empty++
 	}
-	sh.usage.remove(sp.blockSize)
 	sh.mu.Unlock()
 }
 
@@ -95,13 +100,30 @@ func (sh *shard[T]) adopt(sp *span[T], c class) *slot[T] {
 	defer sh.mu.Unlock()
 	sp.nextSlab, sh.open[c] = sh.open[c], sp
 	sh.empty++
-	return sh.pop(c)
+	s := sh.pop(c)
+	if sh.closed {
+		sh.open[c] = nil
+	}
+	return s
 }
 
 // shed gives the empty slabs back to h.
 func (sh *shard[T]) shed(h *heap[T]) {
 	sh.mu.Lock()
 	defer sh.mu.Unlock()
+	sh.shedLocked(h)
+}
+
+// close spares the frees that follow it a search for their empty slabs.
+func (sh *shard[T]) close(h *heap[T]) {
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	sh.shedLocked(h)
+	clear(sh.open[:])
+	sh.closed = true
+}
+
+func (sh *shard[T]) shedLocked(h *heap[T]) {
 	for c := 0; sh.empty > 0; c++ {
 		for link := &sh.open[c]; *link != nil; {
 			sp := *link
@@ -111,7 +133,6 @@ func (sh *shard[T]) shed(h *heap[T]) {
 			}
 			*link = sp.nextSlab
 			sh.empty--
-			sp.slab = slab[T]{}
 			h.putSlab(sp)
 		}
 	}

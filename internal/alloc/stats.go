@@ -44,7 +44,7 @@ func (s *Stats) count(u usage) {
 func (a *Allocator[T]) Stats() Stats {
 	s := Stats{
 		DeferredFrees: a.pollFences(),
-		MaxBytes:      a.cfg.MaxBytes,
+		MaxBytes:      int64(a.cfg.capacity()),
 		Failures:      a.failures.Load(),
 		Waits:         a.waits.Load(),
 		DoubleFrees:   a.doubleFrees.Load(),

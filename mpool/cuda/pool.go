@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	defaultChunkSize = 16 << 20
-	minAlignment     = 256 // what cudaMalloc gives, and kernels rely on
+	firstChunkSize = 16 << 20
+	minAlignment   = 256 // what cudaMalloc gives, and kernels rely on
 	// An IPC handle reaches all that shares a page of the GPU with its allocation, so chunks fill whole pages.
 	devicePageSize = 2 << 20
 )
@@ -24,8 +24,8 @@ var errNilDevice = errors.New("cuda: the Device is nil; get one from Open")
 type PoolConfig struct {
 	// MaxBytes limits the total size of the chunks. The default is the GPU's memory.
 	MaxBytes int64
-	// ChunkSize is the step in which the pool grows. The default is 16 MiB.
-	// A larger buffer gets a chunk of its own size.
+	// ChunkSize is the step in which the pool grows. By default the step grows with the pool,
+	// from 16 MiB to 1 GiB. A larger buffer gets a chunk of its own size.
 	ChunkSize int
 	// Alignment is a power of two, up to 2 MiB, that divides every buffer's address.
 	// The default, and the least in effect, is 256.
@@ -51,10 +51,11 @@ func NewPool(d *Device, cfg PoolConfig) (*Pool, error) {
 		cfg.Alignment = max(cfg.Alignment, minAlignment)
 	}
 	a, err := alloc.New(d.newChunk, alloc.Config{
-		MaxBytes:  cmp.Or(cfg.MaxBytes, total),
-		ChunkSize: cmp.Or(cfg.ChunkSize, defaultChunkSize),
-		Alignment: cfg.Alignment,
-		Granule:   devicePageSize,
+		MaxBytes:   cmp.Or(cfg.MaxBytes, total),
+		ChunkSize:  cfg.ChunkSize,
+		Alignment:  cfg.Alignment,
+		Granule:    devicePageSize,
+		FirstChunk: firstChunkSize,
 	})
 	if err != nil {
 		return nil, err

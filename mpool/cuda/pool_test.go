@@ -144,3 +144,14 @@ func TestHostPoolIsPinnedNearGPU(t *testing.T) {
 		t.Errorf("one chunk made the calls %v", calls)
 	}
 }
+
+func TestDefaultChunksGrow(t *testing.T) {
+	device, host := newPool(t, cuda.PoolConfig{MaxBytes: 1 << 30}), newHostPool(t)
+	for range 9 {
+		alloc(t, device, 16*mib)
+		t.Cleanup(must(host.Alloc(4 * mib)).Free)
+	}
+	if d, h := device.Stats(), host.Stats(); d.ReservedBytes != 10*16*mib || h.ReservedBytes != 10*4*mib {
+		t.Errorf("nine chunks hold %d bytes of the device's memory, and %d of the host's", d.ReservedBytes, h.ReservedBytes)
+	}
+}

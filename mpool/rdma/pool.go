@@ -1,7 +1,6 @@
 package rdma
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -44,10 +43,9 @@ func NewPool(d *Device, cfg PoolConfig) (*Pool, error) {
 	if _, placed := cfg.Placement.Node(); !placed && d.info.Node >= 0 {
 		cfg.Placement = numa.On(d.info.Node)
 	}
-	largest := d.MaxRegionBytes() &^ int64(os.Getpagesize()-1)
-	chunkSize := int(min(int64(cmp.Or(cfg.ChunkSize, alloc.DefaultChunkSize)), largest))
+	largest := int(d.MaxRegionBytes()) &^ (os.Getpagesize() - 1)
 	a, err := alloc.NewHost(
-		alloc.Config{MaxBytes: cfg.MaxBytes, ChunkSize: chunkSize, Alignment: cfg.Alignment},
+		alloc.Config{MaxBytes: cfg.MaxBytes, ChunkSize: cfg.ChunkSize, Alignment: cfg.Alignment, MaxChunk: largest},
 		alloc.HostConfig{Placement: cfg.Placement, HugePages: cfg.HugePages, AllowPush: cfg.AllowPush},
 		d.attach(access.LocalWrite|cfg.Remote))
 	if err != nil {
