@@ -5,7 +5,7 @@ import (
 
 	"github.com/pinpool/pinpool/internal/mapfile"
 	"github.com/pinpool/pinpool/internal/procmap"
-	"github.com/pinpool/pinpool/internal/watch"
+	"github.com/pinpool/pinpool/rcache/internal/watch"
 )
 
 // An anchor is what vouches for an entry's pages. Anchors are comparable, and
@@ -78,25 +78,25 @@ func (v view) intact(r Range) bool {
 
 func (v view) release() { v.file.Release() }
 
-// A patchwork is a range that spans several mappings or declarations.
-type patchwork struct{ patches []patch }
+// A composite anchors a range that spans several mappings or declarations.
+type composite struct{ pieces []piece }
 
-type patch struct {
+type piece struct {
 	bytes  Range
 	anchor anchor
 }
 
-func (p *patchwork) intact(r Range) bool {
-	for _, patch := range p.patches {
-		if !patch.anchor.intact(patch.bytes.clip(r)) {
+func (p *composite) intact(r Range) bool {
+	for _, piece := range p.pieces {
+		if !piece.anchor.intact(piece.bytes.clip(r)) {
 			return false
 		}
 	}
 	return true
 }
 
-func (p *patchwork) release() {
-	for _, patch := range p.patches {
-		patch.anchor.release()
+func (p *composite) release() {
+	for _, piece := range p.pieces {
+		piece.anchor.release()
 	}
 }

@@ -11,8 +11,8 @@ import (
 	"unsafe"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/hold"
-	"github.com/pinpool/pinpool/internal/interval"
+	"github.com/pinpool/pinpool/rcache/internal/hold"
+	"github.com/pinpool/pinpool/rcache/internal/interval"
 )
 
 // A Cache remembers the registrations of one [Registrar]. It is safe for

@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/hold"
-	"github.com/pinpool/pinpool/internal/interval"
+	"github.com/pinpool/pinpool/rcache/internal/hold"
+	"github.com/pinpool/pinpool/rcache/internal/interval"
 )
 
 // A state is a stage in an entry's life. They follow in this order, and any but

@@ -2,8 +2,8 @@ package rcache
 
 import (
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/hold"
 	"github.com/pinpool/pinpool/numa"
+	"github.com/pinpool/pinpool/rcache/internal/hold"
 )
 
 // A Handle keeps a registration, and the slice it was acquired for, alive until

@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/interval"
 	"github.com/pinpool/pinpool/numa"
+	"github.com/pinpool/pinpool/rcache/internal/interval"
 )
 
 // A request is the arguments of Acquire or AcquireRegion.

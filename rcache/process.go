@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/interval"
-	"github.com/pinpool/pinpool/internal/watch"
+	"github.com/pinpool/pinpool/rcache/internal/interval"
+	"github.com/pinpool/pinpool/rcache/internal/watch"
 )
 
 // The address space belongs to the process, so what is known of it serves every cache.

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/pinpool/pinpool/internal/hold"
 	"github.com/pinpool/pinpool/numa"
+	"github.com/pinpool/pinpool/rcache/internal/hold"
 )
 
 // end implements member.

@@ -10,7 +10,7 @@ import (
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/mapfile"
-	"github.com/pinpool/pinpool/internal/watch"
+	"github.com/pinpool/pinpool/rcache/internal/watch"
 )
 
 var pageSize = uintptr(os.Getpagesize())
@@ -158,14 +158,14 @@ func (c *Cache[K]) anchorAll(parts []part, flags access.Flags) (anchor, Reason) 
 	if len(parts) == 1 {
 		return c.anchorPart(&parts[0], flags)
 	}
-	all := new(patchwork)
+	all := new(composite)
 	for i := range parts {
 		a, reason := c.anchorPart(&parts[i], flags)
 		if reason != 0 {
 			all.release()
 			return nil, reason
 		}
-		all.patches = append(all.patches, patch{parts[i].pages, a})
+		all.pieces = append(all.pieces, piece{parts[i].pages, a})
 	}
 	return all, 0
 }

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/pinpool/pinpool/internal/interval"
 	"github.com/pinpool/pinpool/internal/procmap"
+	"github.com/pinpool/pinpool/rcache/internal/interval"
 )
 
 // MaxWatches bounds the watched mappings. They do not merge with their
