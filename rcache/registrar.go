@@ -3,12 +3,12 @@ package rcache
 import (
 	"errors"
 	"math"
-	"os"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/procmap"
 )
 
 // A Registrar makes and undoes registrations, each named by a key. It may also
@@ -83,7 +83,7 @@ func mayLockAnything() bool {
 		return false
 	}
 	// The capability counts only in the first user namespace, which maps every id.
-	ids, err := os.ReadFile("/proc/self/uid_map")
+	ids, err := procmap.ReadFile("uid_map")
 	return err != nil || strings.Contains(string(ids), "4294967295")
 }
 

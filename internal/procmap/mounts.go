@@ -2,6 +2,8 @@ package procmap
 
 import (
 	"fmt"
+	"io"
+	"math"
 	"os"
 	"strings"
 	"sync"
@@ -37,12 +39,10 @@ func ParseMounts(text string) Mounts {
 	return mounts
 }
 
-const mountinfo = "/proc/self/mountinfo"
-
 var mounted struct {
 	sync.Mutex
-	changes []unix.PollFd // an open mountinfo, which polls as urgent after a mount or unmount
-	mounts  Mounts        // nil when it has to be read
+	info   *os.File // mountinfo, which polls as urgent after a mount or unmount
+	mounts Mounts   // nil when it has to be read
 }
 
 // Filesystem returns the type of the file system that this process has mounted
@@ -50,23 +50,35 @@ var mounted struct {
 func Filesystem(device uint64) string {
 	mounted.Lock()
 	defer mounted.Unlock()
-	if mounted.changes == nil {
-		fd, err := unix.Open(mountinfo, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		if err != nil {
+	if mounted.info == nil {
+		if mounted.info = openMountinfo(); mounted.info == nil {
 			return ""
 		}
-		mounted.changes = []unix.PollFd{{Fd: int32(fd), Events: unix.POLLPRI}}
 	}
 	// Virtual devices' numbers are reused, so an old table can be wrong.
-	if n, err := unix.Poll(mounted.changes, 0); n != 0 || err != nil {
+	changes := [...]unix.PollFd{{Fd: int32(mounted.info.Fd()), Events: unix.POLLPRI}}
+	if n, err := unix.Poll(changes[:], 0); n != 0 || err != nil {
 		mounted.mounts = nil
 	}
 	if mounted.mounts == nil {
-		text, err := os.ReadFile(mountinfo)
+		// Through the open file, so that a process that is out of descriptors gets the same answer.
+		text, err := io.ReadAll(io.NewSectionReader(mounted.info, 0, math.MaxInt64))
 		if err != nil {
 			return ""
 		}
 		mounted.mounts = ParseMounts(string(text))
 	}
 	return mounted.mounts[device]
+}
+
+// openMountinfo prefers the main thread's, since the caller's may have mounts of
+// its own. Either stays readable when its thread ends.
+func openMountinfo() *os.File {
+	for _, path := range []string{"/proc/self/mountinfo", Self + "mountinfo"} {
+		// Not os.Open, after which the runtime's poller would take the notices.
+		if fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+			return os.NewFile(uintptr(fd), path)
+		}
+	}
+	return nil
 }

@@ -1,7 +1,7 @@
 // Package procmap asks the kernel about the mappings of this process.
 //
 // It uses the PROCMAP_QUERY ioctl of Linux 6.11 and later, and otherwise reads
-// /proc/self/maps up to the address in question.
+// the maps file up to the address in question.
 package procmap
 
 import (
@@ -79,7 +79,7 @@ func Fast() bool {
 	return err == nil && m.hasIoctl
 }
 
-// A mapsFile is an open /proc/self/maps.
+// A mapsFile is an open maps file of this process.
 type mapsFile struct {
 	fd       int
 	hasIoctl bool
@@ -107,14 +107,27 @@ func self() (*mapsFile, error) {
 }
 
 func openMaps() (*mapsFile, error) {
-	const path = "/proc/self/maps"
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := openMapsFile()
 	if err != nil {
-		return nil, fmt.Errorf("access: %w; /proc must be mounted", &fs.PathError{Op: "open", Path: path, Err: err})
+		return nil, err
 	}
 	m := &mapsFile{fd: fd}
 	m.hasIoctl = m.ioctl(&request{flags: coveringOrNext}) == nil
 	return m, nil
+}
+
+const mapsPath = Self + "maps"
+
+func openMapsFile() (int, error) {
+	fd, err := unix.Open(mapsPath, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err == nil {
+		return fd, nil
+	}
+	remedy := "/proc must be mounted"
+	if errors.Is(err, unix.EMFILE) {
+		remedy = "close descriptors or raise RLIMIT_NOFILE"
+	}
+	return -1, fmt.Errorf("access: %w; %s", &fs.PathError{Op: "open", Path: mapsPath, Err: err}, remedy)
 }
 
 func (m *mapsFile) stat(addr uintptr) (Area, error) {

@@ -26,8 +26,14 @@ func (m *mapsFile) scan(addr uintptr, name *string) (Area, error) {
 		switch {
 		case errors.Is(err, unix.EINTR):
 			continue
+		case errors.Is(err, unix.ESRCH):
+			if err := m.reopen(); err != nil {
+				return Area{}, err
+			}
+			offset, held = 0, 0
+			continue
 		case err != nil:
-			return Area{}, fmt.Errorf("access: read /proc/self/maps: %w", err)
+			return Area{}, fmt.Errorf("access: read %s: %w", mapsPath, err)
 		case n == 0:
 			return Area{}, ErrUnmapped
 		}
@@ -41,13 +47,24 @@ func (m *mapsFile) scan(addr uintptr, name *string) (Area, error) {
 	}
 }
 
+// reopen follows the end of the thread that opened the file. The number stays,
+// since the ioctl, which outlives the thread, uses it without the lock.
+func (m *mapsFile) reopen() error {
+	fd, err := openMapsFile()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return os.NewSyscallError("access: dup3", unix.Dup3(fd, m.fd, unix.O_CLOEXEC))
+}
+
 // search looks through whole lines, and is done at the first that ends past addr.
 func search(text []byte, addr uintptr, name *string) (_ Area, done bool, _ error) {
 	for line := range bytes.Lines(text) {
 		a, rawName, err := ParseLine(line[:len(line)-1])
 		switch {
 		case err != nil:
-			return Area{}, true, fmt.Errorf("access: read /proc/self/maps: %w", err)
+			return Area{}, true, fmt.Errorf("access: read %s: %w", mapsPath, err)
 		case addr >= a.End:
 			continue
 		case name != nil:
@@ -86,7 +103,9 @@ func mayBeHuge(e Entry) bool {
 }
 
 func pageSizeAt(addr uintptr) (int, error) {
-	f, err := os.Open("/proc/self/smaps")
+	runtime.LockOSThread() // see ReadFile
+	defer runtime.UnlockOSThread()
+	f, err := os.Open(Self + "smaps")
 	if err != nil {
 		return 0, fmt.Errorf("access: %w", err)
 	}
