@@ -32,7 +32,7 @@ func (m Memory) watched() bool { return m == MemoryAnonymous || m == MemoryMixed
 func (m Memory) hasFile() bool { return m == MemorySharedFile || m == MemoryMixed }
 
 // A Reason says why a registration serves only one use. The zero value means
-// that it is cached. [Declare] removes the first nine.
+// that it is cached. [Declare] removes all but ReasonNoAllocation and ReasonNoRemoteReuse.
 type Reason uint8
 
 // The reasons.
@@ -49,11 +49,15 @@ const (
 	ReasonHeapLimit                       // the object does not fit into Config.MaxHeapBytes
 	ReasonNoAllocation                    // device memory without an AllocationID
 	ReasonNoRemoteReuse                   // Config.NoRemoteReuse
+	ReasonFilesystem                      // the file system can replace the file's pages unseen, as an overlay does in a copy-up
+	ReasonProgramBreak                    // the heap that grows by brk, which a watch would break into pieces
+	ReasonGoRuntime                       // memory that may be Go's, under a release of Go whose heap the cache cannot read
 )
 
 // String gives the reason in plain words.
 func (r Reason) String() string {
 	return nameOf(r, "cached", "private file mapping", "System V segment", "driver or kernel mapping",
 		"file cannot be opened", "hugetlb file", "file changed just now", "userfaultfd unavailable", "watcher busy",
-		"Go memory given by address", "Go heap limit", "no allocation id", "remote keys are not reused")
+		"Go memory given by address", "Go heap limit", "no allocation id", "remote keys are not reused",
+		"untrusted file system", "brk heap", "unknown Go runtime")
 }

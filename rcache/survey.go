@@ -203,17 +203,17 @@ func (c *Cache[K]) watch(m access.Mapping) (anchor, Reason) {
 }
 
 func (c *Cache[K]) view(m access.Mapping) (anchor, Reason) {
-	f, err := mapfile.Hold(m)
+	f, stamp, err := mapfile.Hold(m)
 	for errors.Is(err, mapfile.ErrLimit) && c.evictOne(Memory.hasFile) {
-		f, err = mapfile.Hold(m)
+		f, stamp, err = mapfile.Hold(m)
 	}
-	if err != nil {
-		return nil, ReasonNoFile
-	}
-	stamp, settled, err := f.SettledStamp()
-	if err != nil || !settled {
-		f.Release()
+	switch {
+	case err == nil:
+		return view{f, stamp, uint64(m.Start) - m.Offset, uint8(m.Prot)}, 0
+	case errors.Is(err, mapfile.ErrFilesystem):
+		return nil, ReasonFilesystem
+	case errors.Is(err, mapfile.ErrChanged):
 		return nil, ReasonFileChanged
 	}
-	return view{f, stamp, uint64(m.Start) - m.Offset, uint8(m.Prot)}, 0
+	return nil, ReasonNoFile
 }

@@ -67,7 +67,7 @@ func TestOpen(t *testing.T) {
 func TestHoldKeepsLocks(t *testing.T) {
 	f, m := mapNewFile(t)
 	must(t, unix.FcntlFlock(f.Fd(), unix.F_SETLK, &unix.Flock_t{Type: unix.F_RDLCK}))
-	file, err := Hold(m)
+	file, err := hold(m)
 	must(t, err)
 	file.Release()
 	lock := unix.Flock_t{Type: unix.F_WRLCK}
@@ -79,14 +79,12 @@ func TestHoldKeepsLocks(t *testing.T) {
 
 func TestSettledStampMovesWithTheNextChange(t *testing.T) {
 	_, m := mapNewFile(t)
-	file, err := Hold(m)
+	file, err := hold(m)
 	must(t, err)
 	defer file.Release()
 	for trusted := 0; trusted < 20; {
-		before, settled, err := file.SettledStamp()
-		must(t, err)
-		if settled {
-			must(t, os.Truncate(m.Path, 0), os.Truncate(m.Path, 6))
+		if before, err := file.settledStamp(); !errors.Is(err, ErrChanged) {
+			must(t, err, os.Truncate(m.Path, 0), os.Truncate(m.Path, 6))
 			if after, _ := file.Stamp(); after == before {
 				t.Fatal("a truncation did not show")
 			}

@@ -123,6 +123,9 @@ func command(t testing.TB, c Confinement, variable string, args []string) *exec.
 	// The race detector would otherwise sleep for a second at every exit.
 	cmd.Env = append(os.Environ(), variable, "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	if c.OwnMounts {
+		cmd.SysProcAttr.Unshareflags = syscall.CLONE_NEWNS
+	}
 	cmd.WaitDelay = 5 * time.Second
 	if c.Unprivileged && c.UID == 0 {
 		c.UID = spareUID() // the same for all children of this process

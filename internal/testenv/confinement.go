@@ -22,6 +22,9 @@ type Confinement struct {
 	Deny []uintptr `json:",omitempty"`
 	// NoProcmapQuery makes that ioctl fail, as it does before Linux 6.11.
 	NoProcmapQuery bool `json:",omitempty"`
+	// OwnMounts gives the process a mount namespace, so that what it mounts ends
+	// with it. See [NeedMounts].
+	OwnMounts bool `json:"-"`
 	// Memlock, if not zero, is the limit on locked bytes. It binds root too.
 	Memlock uint64 `json:",omitempty"`
 	// Unprivileged makes root become an ordinary user. Other users stay who they are.

@@ -4,7 +4,9 @@ package testenv
 
 import (
 	"os"
+	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -24,6 +26,7 @@ const (
 	Memlock     Facility = "memlock" // a limit large enough for the test
 	Root        Facility = "root"
 	MPI         Facility = "mpi"
+	Filesystems Facility = "filesystems" // mounts, loop devices, and mkfs for ext4, XFS and Btrfs
 )
 
 // Need returns if err is nil. Otherwise it skips the test, or fails it if the
@@ -55,4 +58,12 @@ func NeedRoot(t testing.TB) {
 	if os.Geteuid() != 0 {
 		Need(t, Root, os.ErrPermission)
 	}
+}
+
+// NeedMounts is [Need] for a test that runs with [Confinement.OwnMounts].
+func NeedMounts(t testing.TB) {
+	t.Helper()
+	cmd := exec.Command("true")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+	Need(t, Filesystems, cmd.Run())
 }
