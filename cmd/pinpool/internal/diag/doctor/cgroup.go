@@ -10,10 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/internal/cgroup"
 )
 
-// A cgroup is the one that decides which devices a process may open.
-type cgroup struct {
+// A devicePolicy is that of the cgroup which decides which devices a process may open.
+type devicePolicy struct {
 	path string
 	// Version 1 lists what is allowed, in lines such as "c 195:* rwm".
 	allowed *string
@@ -22,32 +23,20 @@ type cgroup struct {
 	filtersKnown bool
 }
 
-const cgroupRoot = "/sys/fs/cgroup"
-
-func readCgroup(p *proc.Process) cgroup {
-	var c cgroup
-	text, _ := p.Read("cgroup") // absent on a kernel without cgroups
-	for line := range strings.Lines(text) {
-		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3)
-		switch {
-		case len(fields) != 3:
-		case slices.Contains(strings.Split(fields[1], ","), "devices"):
-			c = cgroup{path: fields[2]}
-			if list, err := os.ReadFile(cgroupRoot + "/devices" + c.path + "/devices.list"); err == nil {
-				c.allowed = new(string(list))
-			}
-			return c
-		case fields[1] == "":
-			c.path = fields[2]
-		}
+func readDevicePolicy(p *proc.Process) devicePolicy {
+	g, _ := cgroup.Find(p.Path("."), cgroup.Devices) // without it the policy is unknown
+	c := devicePolicy{path: g.Path}
+	if !g.V1 {
+		c.filters, c.filtersKnown = deviceFilters(g.Dir)
+	} else if list, err := os.ReadFile(g.Dir + "/devices.list"); err == nil {
+		c.allowed = new(string(list))
 	}
-	c.filters, c.filtersKnown = deviceFilters(cgroupRoot + c.path)
 	return c
 }
 
 // denies reports whether the cgroup is known to keep a character device from
 // being opened for reading and writing.
-func (c cgroup) denies(device uint64) bool {
+func (c devicePolicy) denies(device uint64) bool {
 	if c.allowed == nil {
 		return false
 	}

@@ -10,7 +10,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/diag/report"
@@ -39,6 +38,7 @@ type facility struct {
 // machine is what the gravity of a lack depends on.
 type machine struct {
 	self    *proc.Process
+	limits  cgroupLimits
 	hasCard bool
 	nodes   int
 }
@@ -51,14 +51,18 @@ func warningIf(matters bool) report.Severity {
 }
 
 func (m machine) facilities() []facility {
+	getHugePages := "If you want them, reserve some: `sysctl vm.nr_hugepages=512`."
+	if !fits(m.limits.hugePages, hugePageBytes) {
+		getHugePages = raiseHugeTLB
+	}
 	return []facility{{
 		"memlock", "locked memory", m.tryMemlock, warningIf(m.hasCard), "Little memory can be locked",
 		"Registrations with verbs and io_uring count against the limit. pinpool keeps its cache under it and evicts idle entries; a larger registration fails.",
 		proc.RaiseMemlock,
 	}, {
-		"huge-pages", "huge pages", tryHugePages, report.Note, "No huge pages are reserved",
+		"huge-pages", "huge pages", tryHugePages, report.Note, "No huge pages can be had",
 		"A pool that asks for huge pages gets ordinary ones and says so. They take longer to register.",
-		"If you want them, reserve some: `sysctl vm.nr_hugepages=512`.",
+		getHugePages,
 	}, {
 		"dev-shm", "/dev/shm", trySharedMemory, report.Warning, "/dev/shm is small or unusable",
 		"pinpool's pools and connections do not use it. MPI libraries and NCCL do, and die of SIGBUS when it is full.",
@@ -123,19 +127,10 @@ func printChecks(page *report.Page, checks []Check) {
 	page.Table(nil, rows)
 }
 
-// withMemory runs try on a fresh anonymous mapping.
-func withMemory(size, flags int, try func(b []byte) error) error {
-	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|flags)
-	if err != nil {
-		return os.NewSyscallError("mmap", err)
-	}
-	return errors.Join(try(b), unix.Munmap(b))
-}
-
 func (m machine) tryMemlock() (string, error) {
 	const size, onFault = 256 << 20, 1 // MLOCK_ONFAULT charges the limit and takes no memory
 	limit := m.self.Limit("locked memory")
-	err := withMemory(size, unix.MAP_NORESERVE, func(b []byte) error {
+	err := trial.WithMemory(size, unix.MAP_NORESERVE, func(b []byte) error {
 		return call("mlock2", unix.SYS_MLOCK2, b, onFault)
 	})
 	switch {
@@ -162,7 +157,9 @@ func tryHugePages() (string, error) {
 	var kib int
 	_, size, _ := strings.Cut(proc.Attribute("/proc/meminfo"), "Hugepagesize:")
 	_, _ = fmt.Sscan(size, &kib) // without it the mapping fails
-	if err := withMemory(kib<<10, unix.MAP_HUGETLB, func([]byte) error { return nil }); err != nil {
+	// A cgroup's limit shows only when the page is touched.
+	err := trial.WithMemory(kib<<10, unix.MAP_HUGETLB, func(b []byte) error { return unix.Madvise(b, unix.MADV_POPULATE_WRITE) })
+	if err != nil && (kib == 0 || !errors.Is(err, unix.EINVAL)) { // kernels before Linux 5.14 lack the advice
 		return "", fmt.Errorf("none can be mapped; %s", transparent)
 	}
 	return fmt.Sprintf("one of %s was mapped; %s", report.Bytes(uint64(kib)<<10), transparent), nil
@@ -195,7 +192,7 @@ func trySharedMemory() (string, error) {
 }
 
 func tryWatching() (string, error) {
-	return "the cache watched a mapping", withMemory(os.Getpagesize(), 0, trial.Watch)
+	return "the cache watched a mapping", trial.WithMemory(os.Getpagesize(), 0, trial.Watch)
 }
 
 func tryUring() (string, error) {
@@ -204,19 +201,12 @@ func tryUring() (string, error) {
 		return "", err
 	}
 	defer r.Close()
-	return "a buffer was registered", tryPage(r)
-}
-
-func tryPage(r *trial.Registrar) error {
-	return withMemory(os.Getpagesize(), 0, func(b []byte) error {
-		_, err := r.Try(b, access.ReadWrite)
-		return err
-	})
+	return "a buffer was registered", r.TryPage()
 }
 
 // tryNUMACalls goes past package numa, which hides a denial on a machine with one node.
 func tryNUMACalls() (string, error) {
-	return "mbind and move_pages work", withMemory(os.Getpagesize(), 0, func(b []byte) error {
+	return "mbind and move_pages work", trial.WithMemory(os.Getpagesize(), 0, func(b []byte) error {
 		if err := call("mbind", unix.SYS_MBIND, b, unix.MPOL_DEFAULT); err != nil {
 			return err
 		}

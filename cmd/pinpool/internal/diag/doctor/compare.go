@@ -40,9 +40,9 @@ func Compare(pid int) (*Comparison, error) {
 		return nil, err
 	}
 	p := pair{readSurroundings(self), readSurroundings(other)}
-	c := &Comparison{Origin: Here(), PID: pid, Command: other.Status("Name")}
+	c := &Comparison{Origin: Here(), PID: pid, Command: other.Command}
 	if err := p.there.privateErr; errors.Is(err, fs.ErrPermission) {
-		c.Incomplete = fmt.Sprintf("%v, to compare its variables, namespaces and device files too", other.Explain(err))
+		c.Incomplete = fmt.Sprintf("its variables, namespaces and device files were not compared: %v", other.Explain(err))
 	} else if err != nil {
 		return nil, other.Explain(err)
 	}
@@ -69,6 +69,8 @@ func (p pair) differences() []Difference {
 	compare("allowed nodes", func(s *surroundings) string { return s.Status("Mems_allowed_list") })
 	compare("seccomp", (*surroundings).seccomp)
 	compare("cgroup", func(s *surroundings) string { return s.cgroup.path })
+	compare("cgroup limit on memory", func(s *surroundings) string { return lowest(s.limits.memory) })
+	compare("cgroup limit on huge pages", func(s *surroundings) string { return lowest(s.limits.hugePages) })
 	if p.here.cgroup.filtersKnown && p.there.cgroup.filtersKnown {
 		compare("cgroup device filters", func(s *surroundings) string { return fmt.Sprint("BPF programs ", s.cgroup.filters) })
 	}
@@ -109,6 +111,9 @@ func (p pair) findings() report.Findings {
 			Inferred: "It may lack userfaultfd, io_uring, cross-memory attach or the NUMA calls.", Remedy: runThere,
 		})
 	}
+	if here, there := p.here.limits, p.there.limits; lowest(here.memory) != lowest(there.memory) || lowest(here.hugePages) != lowest(there.hugePages) {
+		findings = append(findings, there.findings()...)
+	}
 	return append(findings, p.filterFindings()...)
 }
 
@@ -120,7 +125,8 @@ func (p pair) variableFindings() report.Findings {
 		return []string{fmt.Sprintf("%s is %s there, and %s here.", name, p.there.variable(name), p.here.variable(name))}
 	}
 	const mask = "CUDA_VISIBLE_DEVICES"
-	if value, set := p.there.variables[mask]; set && p.here.variable(mask) != p.there.variable(mask) {
+	anyGPU := !hidesAll(p.here.variables[mask]) || len(findFiles("", gpuFilePatterns)) > 0 || countGPUsOnBus() > 0
+	if value, set := p.there.variables[mask]; set && anyGPU && p.here.variable(mask) != p.there.variable(mask) {
 		f := report.Finding{
 			ID: "gpu-hidden", Severity: report.Warning, Title: mask + " limits the GPUs of that process", Observed: observe(mask),
 			Inferred: "CUDA shows it only the GPUs listed, and none if the first of them does not exist.", Remedy: unhide,
@@ -164,32 +170,10 @@ func (p pair) fileFindings() report.Findings {
 			theirs = append(theirs, p.there.file(path))
 		}
 	}
-	observe := func(state FileState, format string) []string {
-		var paths []string
-		for _, f := range theirs {
-			if f.State == state && state == NoPermission {
-				paths = append(paths, f.Path+" ("+f.Owner+")")
-			} else if f.State == state {
-				paths = append(paths, f.Path)
-			}
-		}
-		if len(paths) == 0 {
-			return nil
-		}
-		return []string{fmt.Sprintf(format, strings.Join(paths, ", "))}
-	}
-	const effect = "The GPUs or RDMA devices behind these files are invisible to it."
-	return observedOnly(report.Findings{{
-		ID: "device-files-missing", Severity: report.Problem, Title: "That process lacks device files that this shell has",
-		Observed: observe(Missing, "Its /dev does not have %s."), Inferred: effect, Remedy: provideFiles,
-	}, {
-		ID: "device-permission", Severity: report.Problem, Title: "That process may not open device files that this shell may",
-		Observed: observe(NoPermission, "Its user and groups have no access to %s."),
-		Inferred: effect + " Access control lists were not looked at.", Remedy: grantPermission,
-	}, {
-		ID: "device-cgroup", Severity: report.Problem, Title: "The cgroup of that process denies devices that this shell has",
-		Observed: observe(CgroupDenies, "Its devices.list leaves out %s."), Inferred: effect, Remedy: grantInCgroup,
-	}})
+	return shutOut{
+		idPrefix: "device", missingID: "device-files-missing", what: "a device that this shell has",
+		inferred: "That process cannot see the GPUs or RDMA devices behind these files. Access control lists were not looked at.",
+	}.findings(theirs, report.Problem)
 }
 
 // filterFindings covers the cgroups whose rules cannot be read.

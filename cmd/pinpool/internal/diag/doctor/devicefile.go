@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/pinpool/pinpool/internal/diag/report"
 )
 
 // A FileState says whether a process can open a device file.
@@ -55,15 +57,12 @@ func ownerOf(stat *unix.Stat_t) string {
 }
 
 // observeFiles returns a sentence for each file in a state.
-func observeFiles(files []DeviceFile, state FileState) []string {
-	var sentences []string
+func observeFiles(files []DeviceFile, state FileState) (sentences []string) {
 	for _, f := range files {
 		switch {
 		case f.State != state:
 		case state == Missing:
 			sentences = append(sentences, f.Path+" does not exist.")
-		case state == CgroupDenies:
-			sentences = append(sentences, fmt.Sprintf("Opening %s fails with EPERM, though its mode allows it.", f.Path))
 		default:
 			sentences = append(sentences, fmt.Sprintf("%s (%s) cannot be opened: %s.", f.Path, f.Owner, state))
 		}
@@ -71,7 +70,37 @@ func observeFiles(files []DeviceFile, state FileState) []string {
 	return sentences
 }
 
-// Remedies that several findings share.
+// A shutOut words the findings about one kind of device file.
+type shutOut struct {
+	idPrefix, missingID string
+	what, inferred      string
+	ifMissing           string // a remedy besides provideFiles
+}
+
+func (s shutOut) findings(files []DeviceFile, severity report.Severity) report.Findings {
+	finding := func(state FileState, id, title, remedy string) report.Finding {
+		return report.Finding{ID: id, Severity: severity, Title: title, Observed: observeFiles(files, state), Inferred: s.inferred, Remedy: remedy}
+	}
+	return observedOnly(report.Findings{
+		finding(Missing, s.missingID, "The device files of "+s.what+" are missing", provideFiles+s.ifMissing),
+		finding(NoPermission, s.idPrefix+"-permission", "No permission to open "+s.what, grantPermission),
+		finding(CgroupDenies, s.idPrefix+"-cgroup", "A cgroup denies "+s.what, grantInCgroup),
+	})
+}
+
+// observedOnly drops the findings for which there is no evidence.
+func observedOnly(findings report.Findings) report.Findings {
+	return slices.DeleteFunc(findings, func(f report.Finding) bool { return len(f.Observed) == 0 })
+}
+
+// problemUnless is for a device that is shut out. Machines have spare ones, and a job often gets only some on purpose.
+func problemUnless(anotherWorks bool) report.Severity {
+	if anotherWorks {
+		return report.Note
+	}
+	return report.Problem
+}
+
 const (
 	grantPermission = "Add the user to the group that owns the files, or change their mode with a udev rule. " +
 		"A service gets groups from SupplementaryGroups= in its unit, and only when it restarts."

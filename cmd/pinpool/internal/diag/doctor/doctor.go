@@ -67,8 +67,9 @@ func Examine() (*Report, error) {
 	facts := gatherGPUFacts()
 	r.RDMA, r.GPU = examineCards(), facts.summary()
 	r.Nodes = placeDevices(topology, r.RDMA, r.GPU.Devices)
-	r.Checks = runChecks(machine{self: self, hasCard: len(r.RDMA) > 0, nodes: len(topology.Nodes)})
-	r.Findings = slices.Concat(facts.findings(), cardFindings(r.RDMA), checkFindings(r.Checks)).WorstFirst()
+	limits := readLimits(self)
+	r.Checks = runChecks(machine{self: self, limits: limits, hasCard: len(r.RDMA) > 0, nodes: len(topology.Nodes)})
+	r.Findings = slices.Concat(facts.findings(), cardFindings(r.RDMA), limits.findings(), checkFindings(r.Checks)).WorstFirst()
 	return r, nil
 }
 

@@ -11,8 +11,10 @@ import (
 
 	"github.com/Mellanox/rdmamap"
 
+	"github.com/pinpool/pinpool/internal/cgroup"
 	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/numa/gpu"
@@ -68,7 +70,8 @@ func TestGPUFaultsAreToldApart(t *testing.T) {
 		{"problem gpu-hidden", func(f *gpuFacts) { f.visible, f.cudaErr, f.mask = nil, cudrv.NoDevice, new("NoDevFiles") }},
 		{"problem gpu-hidden", func(f *gpuFacts) { f.visible, f.cudaErr, f.mask = nil, cudrv.NoDevice, new("7") }},
 		{"note gpu-hidden", func(f *gpuFacts) { f.visible, f.mask = f.visible[:1], new("0") }},
-		{"problem gpu-prohibited", func(f *gpuFacts) { f.inventory.GPUs[1].ComputeMode = gpu.ComputeProhibited }},
+		{"warning gpu-prohibited", func(f *gpuFacts) { f.inventory.GPUs[1].ComputeMode = gpu.ComputeProhibited }},
+		{"problem gpu-prohibited", func(f *gpuFacts) { f.inventory.GPUs = []gpu.GPU{{ComputeMode: gpu.ComputeProhibited}} }},
 		{"warning gpu-exclusive", func(f *gpuFacts) { f.inventory.GPUs[1].ComputeMode = gpu.ComputeExclusive }},
 		{"warning gpu-late-device-files", func(f *gpuFacts) { f.created = []string{"/dev/nvidia-uvm"} }},
 		{"problem gpu-unusable", func(f *gpuFacts) { f.visible, f.cudaErr = nil, cudrv.SystemNotReady }},
@@ -126,5 +129,35 @@ func TestOnlyErrorCountersAreReported(t *testing.T) {
 	findings := cardFindings([]Card{{Name: "mlx5_0", Files: []DeviceFile{{State: Usable}}, Ports: []Port{port}}})
 	if summary(findings) != "problem rdma-port-down, note rdma-errors" || findings[1].Observed[0] != "mlx5_0 port 1: out_of_buffer 2, symbol_error 3." {
 		t.Errorf("got %+v", findings)
+	}
+}
+
+// The kind of an error decides the finding, whatever its words.
+func TestCardErrorsAreToldApart(t *testing.T) {
+	noLibrary := "problem rdma-unusable"
+	if !ibv.Supported {
+		noLibrary = "note rdma-no-cgo"
+	}
+	for err, want := range map[error]string{
+		rdma.ErrNoLibrary:                    noLibrary,
+		rdma.ErrPortDown:                     "",
+		errors.New(rdma.ErrPortDown.Error()): "problem rdma-unusable",
+	} {
+		if got := summary(cardFindings([]Card{{Files: []DeviceFile{{State: Usable}}, err: err}})); got != want {
+			t.Errorf("%v: got %q, want %q", err, got, want)
+		}
+	}
+}
+
+func TestGravityOfCgroupLimits(t *testing.T) {
+	for want, limits := range map[string]cgroupLimits{
+		"":                      {},
+		"note cgroup-memory":    {memory: cgroup.Limits{{Max: 8 << 30, Used: 1 << 30}}},
+		"warning cgroup-memory": {memory: cgroup.Limits{{Max: 4 << 30}, {Max: 8 << 30, Used: 8<<30 - 1<<20}}},
+		"note cgroup-hugetlb":   {hugePages: cgroup.Limits{{Max: 0}}},
+	} {
+		if got := summary(limits.findings()); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
 	}
 }

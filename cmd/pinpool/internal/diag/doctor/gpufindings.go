@@ -28,25 +28,19 @@ func (f *gpuFacts) findings() report.Findings {
 	return append(findings, f.modeFindings()...)
 }
 
-// errors returns what the two libraries said, without their own remedies.
+// errors returns what the two libraries said.
 func (f *gpuFacts) errors() []string {
 	sentences := []string{"CUDA lists " + report.Count(len(f.visible), "GPU") + "."}
 	if f.cudaErr != nil {
-		sentences[0] = "CUDA: " + report.Cause(f.cudaErr.Error()) + "."
+		sentences[0] = "CUDA: " + f.cudaErr.Error() + "."
 	}
 	if f.nvmlErr != nil {
-		sentences = append(sentences, "NVML: "+report.Cause(f.nvmlErr.Error())+".")
+		sentences = append(sentences, "NVML: "+f.nvmlErr.Error()+".")
 	}
 	return sentences
 }
 
-// gravity is Problem if no GPU is left, since a job often gets only some on purpose.
-func (f *gpuFacts) gravity() report.Severity {
-	if len(f.visible) > 0 {
-		return report.Note
-	}
-	return report.Problem
-}
+func (f *gpuFacts) gravity() report.Severity { return problemUnless(len(f.visible) > 0) }
 
 func (f *gpuFacts) softwareFindings() report.Findings {
 	finding := report.Finding{Severity: f.gravity(), Observed: f.errors()}
@@ -81,25 +75,14 @@ func (f *gpuFacts) softwareFindings() report.Findings {
 
 func (f *gpuFacts) fileFindings() report.Findings {
 	const makeFiles = "Have root make them at boot, with `nvidia-modprobe -u -c 0` or nvidia-persistenced."
-	findings := report.Findings{{
-		ID: "gpu-permission", Severity: f.gravity(), Title: "This user may not open the GPU's device files",
-		Observed: observeFiles(f.files, NoPermission),
-		Inferred: "CUDA leaves out the GPUs that it cannot open, and has none without nvidiactl and nvidia-uvm.",
-		Remedy:   grantPermission,
-	}, {
-		ID: "gpu-cgroup", Severity: f.gravity(), Title: "A cgroup denies the GPU's device files",
-		Observed: observeFiles(f.files, CgroupDenies),
-		Inferred: "The device policy of this process's cgroup leaves them out, as schedulers and containers do for GPUs that were not asked for.",
-		Remedy:   grantInCgroup,
-	}}
-	if f.driverLoaded() && len(f.visible) == 0 {
-		findings = append(findings, report.Finding{
-			ID: "gpu-no-device-files", Severity: report.Problem, Title: "The GPU's device files are missing",
-			Observed: observeFiles(f.files, Missing),
-			Inferred: "The driver is loaded, but this process has a /dev without the files, or nothing has made them since boot.",
-			Remedy:   provideFiles + " " + makeFiles,
-		})
-	}
+	// The driver makes its files, and some only when they are first needed.
+	files := slices.DeleteFunc(slices.Clone(f.files), func(file DeviceFile) bool {
+		return file.State == Missing && (!f.driverLoaded() || len(f.visible) > 0)
+	})
+	findings := shutOut{
+		idPrefix: "gpu", missingID: "gpu-no-device-files", what: "a GPU", ifMissing: " " + makeFiles,
+		inferred: "CUDA leaves out the GPUs that it cannot open, and has none without nvidiactl and nvidia-uvm.",
+	}.findings(files, f.gravity())
 	if len(f.created) > 0 {
 		findings = append(findings, report.Finding{
 			ID: "gpu-late-device-files", Severity: report.Warning, Title: "The GPU's device files were missing until now",
@@ -108,12 +91,7 @@ func (f *gpuFacts) fileFindings() report.Findings {
 			Remedy:   makeFiles,
 		})
 	}
-	return observedOnly(findings)
-}
-
-// observedOnly drops the findings for which there is no evidence.
-func observedOnly(findings report.Findings) report.Findings {
-	return slices.DeleteFunc(findings, func(f report.Finding) bool { return len(f.Observed) == 0 })
+	return findings
 }
 
 const unhide = "Unset CUDA_VISIBLE_DEVICES or list the GPUs in it, in whatever starts the process. " +
@@ -157,9 +135,13 @@ func (f *gpuFacts) modeFindings() report.Findings {
 		return sentences
 	}
 	const remedy = "An administrator can change it with `nvidia-smi -c DEFAULT`."
+	prohibited, gravity := inMode(gpu.ComputeProhibited), report.Warning
+	if len(prohibited) == len(f.inventory.GPUs) {
+		gravity = report.Problem
+	}
 	return observedOnly(report.Findings{{
-		ID: "gpu-prohibited", Severity: report.Problem, Title: "A GPU's compute mode allows no process",
-		Observed: inMode(gpu.ComputeProhibited),
+		ID: "gpu-prohibited", Severity: gravity, Title: "A GPU's compute mode allows no process",
+		Observed: prohibited,
 		Inferred: "CUDA lists the GPU but cannot make a context on it.", Remedy: remedy,
 	}, {
 		ID: "gpu-exclusive", Severity: report.Warning, Title: "A GPU's compute mode allows one process at a time",

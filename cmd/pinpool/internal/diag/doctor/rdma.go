@@ -12,6 +12,7 @@ import (
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
 )
@@ -80,7 +81,7 @@ func tryCard(name string) error {
 		return err
 	}
 	defer r.Close()
-	return tryPage(r)
+	return r.TryPage()
 }
 
 // errorCounter matches the names that drivers give to counts of things gone wrong.
@@ -110,14 +111,19 @@ func (p Port) errorCounts() string {
 
 func cardFindings(cards []Card) report.Findings {
 	var (
-		files                              []DeviceFile
-		failed, down, unroutable, counting []string
-		anyActive, anyUsable               bool
+		files                                       []DeviceFile
+		failed, untried, down, unroutable, counting []string
+		anyActive, anyUsable                        bool
 	)
 	for _, card := range cards {
 		files = append(files, card.Files...)
-		anyUsable = anyUsable || card.err == nil
-		if card.err != nil && card.Files[0].State == Usable && !errors.Is(card.err, rdma.ErrPortDown) {
+		switch {
+		case card.err == nil:
+			anyUsable = true
+		case card.Files[0].State != Usable, errors.Is(card.err, rdma.ErrPortDown): // each has its own finding
+		case errors.Is(card.err, rdma.ErrNoLibrary) && !ibv.Supported:
+			anyUsable, untried = true, append(untried, card.Name+" was not opened.")
+		default:
 			failed = append(failed, fmt.Sprintf("%s: %v.", card.Name, card.err))
 		}
 		for _, p := range card.Ports {
@@ -133,25 +139,17 @@ func cardFindings(cards []Card) report.Findings {
 			}
 		}
 	}
-	// Machines often have spare ports and cards.
-	unless := func(oneWorks bool) report.Severity {
-		if oneWorks {
-			return report.Note
-		}
-		return report.Problem
-	}
 	const fallback = "Libraries skip a device that they cannot open, and often fall back to TCP without a word."
-	return observedOnly(report.Findings{
-		{ID: "rdma-no-device-files", Severity: unless(anyUsable), Title: "An RDMA device has no device file",
-			Observed: observeFiles(files, Missing), Inferred: fallback, Remedy: "Load the module ib_uverbs. " + provideFiles},
-		{ID: "rdma-permission", Severity: unless(anyUsable), Title: "This user may not open an RDMA device",
-			Observed: observeFiles(files, NoPermission), Inferred: fallback, Remedy: grantPermission},
-		{ID: "rdma-cgroup", Severity: unless(anyUsable), Title: "A cgroup denies an RDMA device",
-			Observed: observeFiles(files, CgroupDenies), Inferred: fallback, Remedy: grantInCgroup},
-		{ID: "rdma-unusable", Severity: unless(anyUsable), Title: "An RDMA device cannot be used",
+	findings := shutOut{
+		idPrefix: "rdma", missingID: "rdma-no-device-files", what: "an RDMA device", inferred: fallback, ifMissing: " Load the module ib_uverbs.",
+	}.findings(files, problemUnless(anyUsable))
+	return observedOnly(append(findings, report.Findings{
+		{ID: "rdma-unusable", Severity: problemUnless(anyUsable), Title: "An RDMA device cannot be used",
 			Observed: append(failed, observeFiles(files, NoDriver)...), Inferred: fallback,
 			Remedy: "Do as the error says. `ibv_devinfo` shows whether libibverbs and the card's provider are installed."},
-		{ID: "rdma-port-down", Severity: unless(anyActive), Title: "An RDMA port is not active",
+		{ID: "rdma-no-cgo", Severity: report.Note, Title: "This build cannot try the RDMA devices",
+			Observed: untried, Inferred: "Only the device files and the ports were checked.", Remedy: "Build pinpool with CGO_ENABLED=1."},
+		{ID: "rdma-port-down", Severity: problemUnless(anyActive), Title: "An RDMA port is not active",
 			Observed: down, Inferred: "It carries no traffic.",
 			Remedy: "Check the cable and bring the interface up. An InfiniBand port in INIT is waiting for a subnet manager."},
 		{ID: "rdma-no-routable-gid", Severity: report.Warning, Title: "A RoCE port has no routable address",
@@ -160,7 +158,7 @@ func cardFindings(cards []Card) report.Findings {
 		{ID: "rdma-errors", Severity: report.Note, Title: "An RDMA port has counted errors",
 			Observed: counting, Inferred: "The counts date from when the driver was loaded. They matter if they grow.",
 			Remedy: "Run this again after a job. Growing symbol or link errors point to a cable; sequence errors and timeouts to lost packets."},
-	})
+	}...))
 }
 
 func printCards(page *report.Page, cards []Card) {

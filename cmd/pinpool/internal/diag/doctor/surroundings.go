@@ -24,7 +24,8 @@ var relevantVariables = []string{
 // surroundings is what a process has from whatever started it.
 type surroundings struct {
 	*proc.Process
-	cgroup cgroup
+	cgroup devicePolicy
+	limits cgroupLimits
 
 	// Only the process's user and root can read the rest. If privateErr is set, it is empty.
 	privateErr error
@@ -33,7 +34,7 @@ type surroundings struct {
 }
 
 func readSurroundings(p *proc.Process) *surroundings {
-	s := &surroundings{Process: p, cgroup: readCgroup(p), variables: map[string]string{}, files: map[string]DeviceFile{}}
+	s := &surroundings{Process: p, cgroup: readDevicePolicy(p), limits: readLimits(p), variables: map[string]string{}, files: map[string]DeviceFile{}}
 	environ, err := p.Read("environ")
 	if s.privateErr = err; err != nil {
 		return s

@@ -4,6 +4,7 @@ package trial
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"time"
@@ -67,6 +68,28 @@ func (r *Registrar) Try(b []byte, flags access.Flags) (time.Duration, error) {
 		}
 	}
 	return min(times[0], times[1], times[2]), nil
+}
+
+// TryPage registers one page of ordinary memory.
+func (r *Registrar) TryPage() error {
+	return WithMemory(os.Getpagesize(), 0, func(b []byte) error {
+		_, err := r.Try(b, access.ReadWrite)
+		return err
+	})
+}
+
+// WithMemory runs try on a fresh anonymous mapping, made with further flags for mmap.
+func WithMemory(size, flags int, try func(b []byte) error) error {
+	return WithMapping(-1, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|flags, try)
+}
+
+// WithMapping runs try on a mapping of the start of a file.
+func WithMapping(fd, size, prot, flags int, try func(b []byte) error) error {
+	b, err := unix.Mmap(fd, 0, size, prot, flags)
+	if err != nil {
+		return os.NewSyscallError("mmap", err)
+	}
+	return errors.Join(try(b), unix.Munmap(b))
 }
 
 // Close frees what opening took.
