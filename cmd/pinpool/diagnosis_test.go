@@ -142,7 +142,7 @@ func TestDiagnosisFailsInOneLine(t *testing.T) {
 func TestDiagnosisWithoutPermission(t *testing.T) {
 	testenv.NeedRoot(t)
 	pid, user := fmt.Sprint(os.Getpid()), testenv.Confinement{Unprivileged: true}
-	diagnose(t, pinpool.Command(t, user, "inspect", pid)).mentions(t, exitFailure, "no permission to look into process "+pid)
+	diagnose(t, pinpool.Command(t, user, "inspect", pid)).mentions(t, exitFailure, "no permission to look into process "+pid, "run as its user")
 	diagnose(t, pinpool.Command(t, user, "doctor", "--pid", pid)).mentions(t, exitFailure, "no permission", "there: 0 (root)")
 }
 

@@ -45,13 +45,18 @@ var withOwnDev = testenv.NewChild("own-dev", func(args []string) error {
 
 const nullDevice, nobody = 1<<8 | 3, 65534
 
-// ownDev runs in a mount namespace, so the machine's device files stay as they are.
-func ownDev(t *testing.T, path string, mode, device, user int, args ...string) *exec.Cmd {
+func needMountNamespace(t *testing.T) {
 	t.Helper()
 	testenv.NeedRoot(t)
 	probe := idler.Command(t, unconfined)
 	probe.SysProcAttr.Unshareflags = unix.CLONE_NEWNS
 	testenv.Need(t, testenv.Namespaces, probe.Run())
+}
+
+// ownDev runs in a mount namespace, so the machine's device files stay as they are.
+func ownDev(t *testing.T, path string, mode, device, user int, args ...string) *exec.Cmd {
+	t.Helper()
+	needMountNamespace(t)
 	cmd := withOwnDev.Command(t, unconfined, append([]string{fmt.Sprintln(path, mode, device, user)}, args...)...)
 	cmd.SysProcAttr.Unshareflags = unix.CLONE_NEWNS
 	return cmd

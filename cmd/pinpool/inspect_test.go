@@ -24,13 +24,16 @@ import (
 )
 
 const (
-	savedReadOnly = "7f0000000000-7f0000100000 r--s 00000000 00:1a 7 /dev/shm/ring\n"
-	bufferBytes   = 1 << 20
+	savedReadOnly = "7e0000000000-7e0000001000 rw-s 00000000 00:05 6 /dev/infiniband/uverbs0\n" +
+		"7f0000000000-7f0000100000 r--s 00000000 00:1a 7 /dev/shm/ring\n"
+	bufferBytes = 1 << 20
 )
 
 // sender maps a file and touches it. Its arguments are the path, how it opens
 // and maps it (ro, rw, or rw-ro), and optionally a node for the pages.
-var sender = testenv.NewChild("sender", func(args []string) error {
+var sender = testenv.NewChild("sender", mapAndLinger)
+
+func mapAndLinger(args []string) error {
 	flag, prot := os.O_RDONLY, unix.PROT_READ
 	if args[1] != "ro" {
 		flag = os.O_RDWR
@@ -56,7 +59,7 @@ var sender = testenv.NewChild("sender", func(args []string) error {
 		}
 	}
 	return linger()
-})
+}
 
 func bufferContents() []byte { return bytes.Repeat([]byte("data"), bufferBytes/4) }
 
@@ -103,8 +106,8 @@ func TestInspectFindsReadOnlySharedMemory(t *testing.T) {
 	path := bufferFile(t, "/dev/shm")
 	pid := startSubject(t, sender.Command(t, unconfined, path, "ro"))
 
-	d := diagnose(t, pinpool.Command(t, unconfined, "inspect", pid))
-	d.mentions(t, exitFindings, "Findings PROBLEM: Read-only shared memory", "observed "+path, "halve the speed", "PROT_READ|PROT_WRITE")
+	d := diagnose(t, pinpool.Command(t, unconfined, "inspect", pid, "--fail-on=warning"))
+	d.mentions(t, exitFindings, ": Read-only shared memory", "observed "+path, "halve the speed", "PROT_READ|PROT_WRITE")
 	if strings.Contains(d.stdout, "[vdso]") || strings.Contains(d.stdout, "\x1b") {
 		t.Errorf("noise or colour in:\n%s", d.stdout)
 	}
@@ -121,14 +124,14 @@ func TestInspectFindsReadOnlySharedMemory(t *testing.T) {
 	}
 	for _, saved := range []string{"maps", "smaps"} {
 		rep := diagnoseJSON[inspect.Report](t, pinpool.Command(t, unconfined, "inspect", "--maps", "/proc/"+pid+"/"+saved))
-		wantFinding(t, rep.Findings, "read-only", report.Problem, path)
+		wantFinding(t, rep.Findings, "read-only", report.Warning, path)
 	}
 }
 
 func TestInspectAfterTheRemedy(t *testing.T) {
 	path := bufferFile(t, "/dev/shm")
 	pid := startSubject(t, sender.Command(t, unconfined, path, "rw-ro"))
-	diagnose(t, pinpool.Command(t, unconfined, "inspect", pid, path)).mentions(t, exitFindings, "mprotect could add it")
+	diagnose(t, pinpool.Command(t, unconfined, "inspect", pid, path, "--fail-on=warning")).mentions(t, exitFindings, "mprotect could add it")
 	pid = startSubject(t, sender.Command(t, unconfined, path, "rw"))
 	diagnose(t, pinpool.Command(t, unconfined, "inspect", pid)).mentions(t, 0, path)
 }
@@ -173,7 +176,7 @@ func TestInspectPrintsNoControlCharacters(t *testing.T) {
 		cmd := pinpool.Command(t, unconfined, "inspect", format)
 		cmd.Stdin = strings.NewReader(strings.Replace(savedReadOnly, "ring", "\x1b]0;x\a\u009b2J\x9b\x7f\u202e.", 1) + "\x1b[2Jbye")
 		d := diagnose(t, cmd)
-		d.mentions(t, exitFindings, "/dev/shm/", "line 2")
+		d.mentions(t, exitFindings, "/dev/shm/", "line 3")
 		if text := strings.ReplaceAll(d.stdout+d.stderr, "\n", ""); strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' }) {
 			t.Errorf("%s: %q", format, text)
 		}
@@ -241,6 +244,8 @@ func TestInspectWithVerbs(t *testing.T) {
 	matrix, tried := tryFile(t, path, trial.VerbsName)
 	pid := startSubject(t, sender.Command(t, unconfined, path, "ro"))
 	live := diagnoseJSON[inspect.Report](t, pinpool.Command(t, unconfined, "inspect", pid)).Findings
+
+	wantFinding(t, live, "read-only", report.Problem, "can use the RDMA device")
 
 	const id = "kernel-refuses-read-only"
 	want := "r- r- rw r- rw rw"

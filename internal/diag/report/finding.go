@@ -16,8 +16,8 @@ type Severity string
 // The severities.
 const (
 	Note    Severity = "note"    // good to know
-	Warning Severity = "warning" // slows or breaks some uses
-	Problem Severity = "problem" // very likely what the user is looking for
+	Warning Severity = "warning" // would slow or break some uses
+	Problem Severity = "problem" // fails or is slow on this machine
 )
 
 func (s Severity) rank() int { return slices.Index([]Severity{Note, Warning, Problem}, s) }
@@ -30,6 +30,7 @@ type Finding struct {
 	Observed []string `json:"observed"`
 	Inferred string   `json:"inferred"`
 	Remedy   string   `json:"remedy"`
+	Dump     string   `json:"dump,omitempty"` // which of several in a saved file it is about
 }
 
 // Findings is the conclusions of one report.
@@ -64,14 +65,4 @@ func Count(n int, noun string) string {
 		noun += "s"
 	}
 	return fmt.Sprint(n, " ", noun)
-}
-
-// Cause shortens the text of one of the library's errors, which is written as
-// "package: cause; remedy", to the cause.
-func Cause(text string) string {
-	text, _, _ = strings.Cut(text, "; ")
-	for _, name := range []string{"cuda: ", "gpu: ", "rdma: ", "uring: "} {
-		text = strings.TrimPrefix(text, name)
-	}
-	return text
 }

@@ -2,12 +2,9 @@ package inspect
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
@@ -27,7 +24,7 @@ func (d *destination) add(name string, node numa.Node) {
 	d.places = append(d.places, fmt.Sprintf("%s is on node %v", name, node))
 }
 
-func destinations(p *proc.Process, topology numa.Topology, cards []rdma.Info, near numa.Placement) []destination {
+func destinations(topology numa.Topology, cards []rdma.Info, near numa.Placement) []destination {
 	if node, ok := near.Node(); ok {
 		given := destination{kind: "device"}
 		given.add("The device, according to --near,", node)
@@ -37,7 +34,7 @@ func destinations(p *proc.Process, topology numa.Topology, cards []rdma.Info, ne
 		return nil
 	}
 	network, gpus := destination{kind: "network card"}, destination{kind: "GPU"}
-	for _, card := range cardsInUse(cards, openFiles(p)) {
+	for _, card := range cards {
 		network.add(card.Name, card.Node)
 	}
 	inventory, _ := gpu.Read() // doctor explains a failure
@@ -45,28 +42,6 @@ func destinations(p *proc.Process, topology numa.Topology, cards []rdma.Info, ne
 		gpus.add(fmt.Sprint("GPU ", g.Index), g.Node)
 	}
 	return []destination{network, gpus}
-}
-
-func openFiles(p *proc.Process) map[string]bool {
-	paths := map[string]bool{}
-	links, _ := filepath.Glob(p.Path("fd/*")) // the pattern is valid
-	for _, link := range links {
-		if path, err := os.Readlink(link); err == nil {
-			paths[path] = true
-		}
-	}
-	return paths
-}
-
-// cardsInUse returns the cards that a process has open, or if there is none, all.
-func cardsInUse(cards []rdma.Info, open map[string]bool) []rdma.Info {
-	used := slices.DeleteFunc(slices.Clone(cards), func(card rdma.Info) bool {
-		return !slices.ContainsFunc(card.CharDevices, func(path string) bool { return open[path] && strings.Contains(path, "uverbs") })
-	})
-	if len(used) == 0 {
-		return cards
-	}
-	return used
 }
 
 // farPages counts the resident pages of m that are on none of d's nodes.

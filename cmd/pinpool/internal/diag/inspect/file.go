@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -69,7 +68,11 @@ func File(path string) (*FileReport, error) {
 		return nil, err
 	}
 	defer t.close()
-	m, err := t.mapping()
+	var m access.Mapping
+	err = trial.WithMapping(int(t.file.Fd()), t.length, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_NORESERVE, func(b []byte) (err error) {
+		m, err = access.Query(uintptr(unsafe.Pointer(&b[0])))
+		return err
+	})
 	if err != nil {
 		return nil, fmt.Errorf("%s cannot be mapped: %w", path, err)
 	}
@@ -93,16 +96,6 @@ func File(path string) (*FileReport, error) {
 	}
 	rep.Findings = rep.conclude(m.Backing(), self.Lockable()).WorstFirst()
 	return rep, nil
-}
-
-// mapping returns what the kernel says about a mapping of the file itself.
-func (t *target) mapping() (access.Mapping, error) {
-	b, err := unix.Mmap(int(t.file.Fd()), 0, t.length, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_NORESERVE)
-	if err != nil {
-		return access.Mapping{}, os.NewSyscallError("mmap", err)
-	}
-	defer unix.Munmap(b) //nolint:errcheck // b is a whole mapping
-	return access.Query(uintptr(unsafe.Pointer(&b[0])))
 }
 
 func (t *target) try(w way, registrars []*trial.Registrar) Way {
@@ -147,23 +140,29 @@ func (r *FileReport) conclude(backing access.Backing, lockable proc.Limit) repor
 			findings = append(findings, f)
 		}
 	}
-	readOnly := readOnlyFinding(backing != access.DiskFile)
-	if r.Writable { // it is up to the program whether this happens
-		readOnly.Severity = report.Note
-		readOnly.Title = "Mapped read-only, this file cannot be registered for writing"
+	// Where the user may write the file, it is up to the program whether it is mapped read-only.
+	readOnly, refusers := readOnlyFinding(backing != access.DiskFile), r.refusals(sharedReadOnly, true)
+	if r.Writable {
+		readOnly.Severity, readOnly.Title = report.Note, "Mapped read-only, this file cannot be registered for writing"
 	} else {
 		readOnly.Remedy = "This user may not open the file for writing. " + readOnly.Remedy
+		if backing != access.DiskFile && slices.Contains(refusers, trial.VerbsName) {
+			readOnly.Severity = report.Problem
+		}
 	}
-	add(readOnly, r.refusals(sharedReadOnly, true), "the read-only mapping when asked for write access")
+	add(readOnly, refusers, "the read-only mapping when asked for write access")
 	if backing == access.DiskFile {
 		add(diskFileFinding(), r.refusals(sharedWritable, true), "the shared, writable mapping when asked for write access")
 	}
 	if slices.Contains(r.refusals(sharedReadOnly, false), trial.VerbsName) {
-		add(oldKernelFinding(), []string{"On Linux " + proc.Kernel() + ", verbs"}, "the read-only mapping with only read access asked for")
+		findings = append(findings, oldKernelFinding(report.Problem,
+			"On Linux "+proc.Kernel()+", verbs refused the read-only mapping with only read access asked for."))
 	}
 	findings = append(findings, r.controlFindings()...)
 	if uint64(r.Bytes) > uint64(lockable) {
-		f := memlockFinding(lockable)
+		f := memlockFinding(lockable, slices.ContainsFunc(r.Registrars, func(r Registrar) bool {
+			return r.Name == trial.VerbsName && r.Unavailable == ""
+		}))
 		f.Observed = append(f.Observed, "The file has "+report.Bytes(uint64(r.Bytes))+".")
 		findings = append(findings, f)
 	}
@@ -194,7 +193,7 @@ func (r *FileReport) Print(page *report.Page) {
 	for _, registrar := range r.Registrars {
 		switch {
 		case registrar.Unavailable != "":
-			page.Prose(fmt.Sprintf("Not tried with %s: %s.", registrar.Name, report.Cause(registrar.Unavailable)))
+			page.Prose(fmt.Sprintf("Not tried with %s: %s.", registrar.Name, registrar.Unavailable))
 			continue
 		case registrar.Device != "":
 			page.Prose(fmt.Sprintf("Tried with %s on %s.", registrar.Name, registrar.Device))

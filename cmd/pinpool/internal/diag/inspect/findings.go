@@ -2,7 +2,6 @@ package inspect
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -10,7 +9,6 @@ import (
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/internal/diag/report"
-	"github.com/pinpool/pinpool/mpool/rdma"
 )
 
 // about completes f with the buffers that pass a test, the largest first. It
@@ -39,63 +37,82 @@ func about(buffers []*Mapping, f report.Finding, test func(*Mapping) bool, obser
 	return report.Findings{f}
 }
 
-func obstacleOf(m *smaps.Mapping) access.Reason {
-	if refusal, ok := errors.AsType[*access.RefusalError](m.Explain(access.ReadWrite)); ok {
-		return refusal.Reason
-	}
-	return 0
-}
-
 func has(r access.Reason) func(*Mapping) bool {
 	return func(m *Mapping) bool { return m.obstacle == r }
 }
 
-func inMemory(m *Mapping) bool {
-	backing := m.source.Backing()
-	return backing == access.SharedMemory || backing == access.SystemV
-}
-
 func readOnlyShared(m *Mapping) bool { return m.Shared && m.obstacle == access.ReasonNotWritable }
 
-const readOnlyID = "read-only"
+func readOnlyInMemory(m *Mapping) bool { return m.inMemory && readOnlyShared(m) }
 
-// protectionFindings returns what follows from the mappings alone.
-func protectionFindings(buffers []*Mapping) report.Findings {
+// likelySent reports whether a read-only mapping is meant to be sent without a
+// copy. Shared memory exists to be passed around; most files are never sent.
+func (s *survey) likelySent(m *Mapping) bool {
+	return readOnlyShared(m) && (s.named || m.inMemory && m.Bytes >= smallestFile)
+}
+
+// findings returns what follows from the mappings and from whether RDMA is at hand.
+func (s *survey) findings(buffers []*Mapping) report.Findings {
+	shared := readOnlyFinding(true)
+	switch {
+	case s.usesPinpool:
+		shared.Inferred += " This process uses pinpool, which needs only read access, so it costs only if another library sends it."
+	case s.rdma == "" && s.live:
+		shared.Inferred += " This process has no active RDMA device to use. " + whereItWouldCost
+	case s.rdma == "":
+		shared.Inferred += " The text shows no RDMA device in use. " + whereItWouldCost
+	case slices.ContainsFunc(buffers, func(m *Mapping) bool { return m.inMemory && s.likelySent(m) }):
+		shared.Severity, shared.Observed = report.Problem, []string{s.rdma}
+	}
+	if s.oneNode {
+		shared.Inferred += " NUMA is not the cause: this machine has one node."
+	}
+	// A path also selects the gaps between a file's readable parts.
+	allUnreadable := !slices.ContainsFunc(buffers, func(m *Mapping) bool { return m.obstacle != access.ReasonNotReadable })
+
 	return slices.Concat(
-		about(buffers, readOnlyFinding(true),
-			func(m *Mapping) bool { return inMemory(m) && m.obstacle == access.ReasonNotWritable }, observeReadOnly),
+		about(buffers, shared, readOnlyInMemory, observeReadOnly),
 
 		about(buffers, readOnlyFinding(false),
-			func(m *Mapping) bool { return !inMemory(m) && m.obstacle == access.ReasonNotWritable }, observeReadOnly),
+			func(m *Mapping) bool { return !m.inMemory && m.obstacle == access.ReasonNotWritable }, observeReadOnly),
+
+		about(buffers, report.Finding{
+			ID: "peer-view", Severity: report.Note, Title: "pinpool has mapped a peer's memory",
+			Inferred: "A receiver maps the sender's buffers read-only, to copy from them. It never registers them.",
+			Remedy:   "None is needed.",
+		}, func(m *Mapping) bool { return m.peersView }, func(*Mapping) string { return "is read-only, in a process with a pinpool connection" }),
 
 		about(buffers, diskFileFinding(), has(access.ReasonFileWriteback), func(m *Mapping) string {
-			if m.Filesystem == "" {
+			switch m.Filesystem {
+			case "":
 				return "is shared and writable, and its path suggests a disk file"
+			case "overlay":
+				return "is a shared, writable mapping of a file on an overlay, whose upper layer seems to be on disk"
 			}
 			return "is a shared, writable mapping of a file on " + m.Filesystem
 		}),
 
 		about(buffers, reasonFinding("no-access", report.Problem, "An unreadable mapping cannot be registered at all", access.ReasonNotReadable),
-			has(access.ReasonNotReadable), func(m *Mapping) string { return "has the protection " + m.Protection }),
+			func(*Mapping) bool { return allUnreadable }, func(m *Mapping) string { return "has the protection " + m.Protection }),
 
 		about(buffers, reasonFinding("device-memory", report.Warning, "This is not ordinary memory", access.ReasonNotPinnable),
 			has(access.ReasonNotPinnable), func(m *Mapping) string { return "is " + m.Backing + " memory" }),
 	)
 }
 
-// readOnlyFinding is graver for shared memory, which exists to be passed around,
-// than for other mappings, most of which are never sent.
+const whereItWouldCost = "It would cost when sent over InfiniBand or RoCE, or when pinned for a GPU or io_uring."
+
 func readOnlyFinding(sharedMemory bool) report.Finding {
 	const otherwise = " Or send it with a library that asks only for read access, as pinpool does."
 	f := report.Finding{
-		ID: readOnlyID, Severity: report.Problem,
+		ID: "read-only", Severity: report.Warning,
 		Title: "Read-only shared memory cannot be registered for writing",
 		Inferred: "Many MPI and RDMA libraries ask for write access to every buffer, even to send it. On such a mapping they fail, " +
 			"or copy through a bounce buffer, which can halve the speed. Memory from malloc is writable and is not affected.",
 		Remedy: "Open it O_RDWR and map it with PROT_READ|PROT_WRITE, even if it is only read." + otherwise,
 	}
 	if !sharedMemory {
-		f.Severity, f.Title = report.Warning, "A read-only mapping cannot be registered for writing"
+		f.Title = "A read-only mapping cannot be registered for writing"
 		f.Remedy = "If it is sent, map it MAP_PRIVATE with PROT_READ|PROT_WRITE, which costs a private copy of each registered page." + otherwise
 	}
 	return f
@@ -127,10 +144,9 @@ func observeReadOnly(m *Mapping) string {
 	return fact
 }
 
-// oldKernelFinding has yet to be told what was observed.
-func oldKernelFinding() report.Finding {
+func oldKernelFinding(severity report.Severity, observed string) report.Finding {
 	return report.Finding{
-		ID: "kernel-refuses-read-only", Severity: report.Problem,
+		ID: "kernel-refuses-read-only", Severity: severity, Observed: []string{observed},
 		Title: "This kernel refuses read-only shared mappings even for reading",
 		Inferred: "Before Linux 6.2, verbs pins pages as if to write them whatever rights are asked for. " +
 			"No library can send from such a mapping without copying.",
@@ -138,7 +154,7 @@ func oldKernelFinding() report.Finding {
 	}
 }
 
-func memlockFinding(limit proc.Limit) report.Finding {
+func memlockFinding(limit proc.Limit, hasCard bool) report.Finding {
 	f := report.Finding{
 		ID: "memlock", Severity: report.Warning,
 		Title:    "The memlock limit is below the size of a buffer",
@@ -146,9 +162,9 @@ func memlockFinding(limit proc.Limit) report.Finding {
 		Inferred: "Registering more than that at a time with verbs or io_uring fails with ENOMEM. Libraries then stop, or copy in pieces.",
 		Remedy:   proc.RaiseMemlock,
 	}
-	if len(rdma.List()) == 0 {
+	if !hasCard {
 		f.Severity = report.Note
-		f.Inferred += " This machine has no RDMA device, so it may not matter."
+		f.Inferred += " There is no RDMA device to use, so it may not matter."
 	}
 	return f
 }

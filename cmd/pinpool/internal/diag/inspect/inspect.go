@@ -4,11 +4,10 @@ package inspect
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
-	"regexp"
 	"strconv"
-	"strings"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
@@ -36,6 +35,8 @@ type Report struct {
 	Notices []string `json:"-"`
 
 	listAll bool
+	label   string    // of a saved dump
+	dumps   []*Report // if a saved file has several
 }
 
 // A Mapping is one row of a report. What is not known is left out.
@@ -53,59 +54,74 @@ type Mapping struct {
 	PageSize      int                 `json:"page_size,omitempty"`
 	ResidentBytes *int64              `json:"resident_bytes,omitempty"`
 	PagesByNode   map[numa.Node]int64 `json:"pages_by_node,omitempty"`
+	Dump          string              `json:"dump,omitempty"` // which of several in a saved file
 
-	source   *smaps.Mapping
-	obstacle access.Reason // to registering it for writing, or 0
-	flagged  bool          // a finding is about it
+	source    *smaps.Mapping
+	inMemory  bool          // it is shared memory of any kind
+	obstacle  access.Reason // to registering it for writing, or 0
+	peersView bool          // pinpool only copies from it
+	flagged   bool          // a finding is about it
 }
 
-// Saved reports on the text of a maps or smaps file.
+// Saved reports on the dumps of maps, smaps or pmap -X in a text.
 func Saved(r io.Reader, opts Options) (*Report, error) {
-	mappings, notices, err := smaps.ReadPasted(r)
+	dumps, notices, err := smaps.ReadSaved(r)
 	if err != nil {
 		return nil, err
 	}
-	rep, buffers, err := newReport(mappings, opts)
-	if err != nil {
-		return nil, err
+	whole := &Report{Mappings: []Mapping{}, Notices: notices, listAll: opts.All}
+	for _, dump := range dumps {
+		s := newSurvey(dump.Mappings, opts)
+		rep, buffers := s.list()
+		rep.Findings, rep.label = s.findings(buffers).WorstFirst(), dump.Label
+		if len(dumps) == 1 {
+			rep.Notices = notices
+			return rep, opts.Only.check(rep)
+		}
+		for _, m := range rep.Mappings {
+			m.Dump = dump.Label
+			whole.Mappings = append(whole.Mappings, m)
+		}
+		for _, f := range rep.Findings {
+			f.Dump = dump.Label
+			whole.Findings = append(whole.Findings, f)
+		}
+		whole.Hidden, whole.dumps = whole.Hidden+rep.Hidden, append(whole.dumps, rep)
 	}
-	rep.Notices = notices
-	rep.Findings = protectionFindings(buffers).WorstFirst()
-	return rep, nil
+	whole.Findings = whole.Findings.WorstFirst()
+	return whole, opts.Only.check(whole)
 }
 
-// newReport lists the mappings that opts choose, and returns those among them
-// that findings may be about.
-func newReport(mappings []smaps.Mapping, opts Options) (rep *Report, buffers []*Mapping, err error) {
-	rep = &Report{Mappings: make([]Mapping, 0, len(mappings)), listAll: opts.All}
-	wanted := opts.Only.matches
-	if opts.Only == (Selector{}) {
-		wanted = bufferFilter(mappings)
-	}
-	for i := range mappings {
-		m := &mappings[i]
-		switch {
-		case wanted(m):
-			rep.Mappings = append(rep.Mappings, describe(m)) // within its capacity, so the pointers stay good
-			buffers = append(buffers, &rep.Mappings[len(rep.Mappings)-1])
-		case opts.All && opts.Only == Selector{}:
-			rep.Mappings = append(rep.Mappings, describe(m))
-		default:
+// list reports the mappings that the options choose, and returns those among
+// them that findings may be about.
+func (s *survey) list() (rep *Report, buffers []*Mapping) {
+	rep = &Report{Mappings: make([]Mapping, 0, len(s.mappings)), listAll: s.All}
+	for i := range s.mappings {
+		m := &s.mappings[i]
+		judged := s.judge(m)
+		wanted := s.named && s.Only.matches(m) || !s.named && s.couldBeBuffer(m, judged)
+		if !wanted && (s.named || !s.All) {
 			rep.Hidden++
+			continue
+		}
+		rep.Mappings = append(rep.Mappings, s.describe(m, judged)) // within its capacity, so the pointers stay good
+		if wanted {
+			buffers = append(buffers, &rep.Mappings[len(rep.Mappings)-1])
 		}
 	}
-	if len(rep.Mappings) == 0 && opts.Only != (Selector{}) {
-		return nil, nil, fmt.Errorf("no mapping %v; --all lists them all", opts.Only)
-	}
-	return rep, buffers, nil
+	return rep, buffers
 }
 
-func describe(m *smaps.Mapping) Mapping {
+func (s *survey) describe(m *smaps.Mapping, judged access.Mapping) Mapping {
+	backing := judged.Backing()
 	row := Mapping{
 		Start: hex(m.Start), End: hex(m.End), Bytes: m.Size(),
 		Protection: m.Prot.String(), MayWrite: m.MayWrite, Shared: m.Shared,
-		Backing: m.Backing().String(), Filesystem: m.Filesystem, Path: m.Path, Deleted: m.Deleted,
-		PageSize: m.PageSize, source: m, obstacle: obstacleOf(m),
+		Backing: backing.String(), Filesystem: m.Filesystem, Path: m.Path, Deleted: m.Deleted, PageSize: m.PageSize,
+		source: m, inMemory: m.Shared && (backing == access.SharedMemory || backing == access.SystemV), peersView: s.isPeersView(m, judged),
+	}
+	if refusal, ok := errors.AsType[*access.RefusalError](judged.Explain(access.ReadWrite)); ok && !row.peersView {
+		row.obstacle = refusal.Reason
 	}
 	if m.Resident >= 0 {
 		row.ResidentBytes = &m.Resident
@@ -115,59 +131,7 @@ func describe(m *smaps.Mapping) Mapping {
 
 func hex(addr uintptr) string { return "0x" + strconv.FormatUint(uint64(addr), 16) }
 
-func (m *Mapping) name() string {
-	if m.Deleted {
-		return m.Path + " (deleted)"
-	}
-	return m.Path
-}
-
 // label names the mapping in a sentence.
 func (m *Mapping) label() string {
 	return fmt.Sprintf("%s (%s at %s)", cmp.Or(m.Path, "anonymous memory"), report.Bytes(m.Bytes), m.Start)
-}
-
-// smallestBuffer is where malloc starts to map memory. Smaller private mappings
-// are nearly always the loader's or a runtime's.
-const smallestBuffer = 128 << 10
-
-// bufferFilter returns a test for mappings that could hold messages.
-func bufferFilter(all []smaps.Mapping) func(*smaps.Mapping) bool {
-	isCode := map[string]bool{}
-	for i := range all {
-		if m := &all[i]; m.Prot&access.ProtExec != 0 && !m.Shared && m.Inode != 0 {
-			isCode[m.Path] = true
-		}
-	}
-	return func(m *smaps.Mapping) bool {
-		if m.Prot&access.ProtRead == 0 || launcherFile(m.Path) {
-			return false
-		}
-		switch m.Backing() {
-		case access.Anonymous:
-			return m.Path == "[heap]" || m.Size() >= smallestBuffer && m.Prot&access.ProtExec == 0 && !runtimeMemory(m.Path)
-		case access.SharedMemory, access.SystemV:
-			// A peer's pool is mapped read-only to be copied from, never to be registered.
-			peersPool := m.Path == "/memfd:pinpool" && m.Prot&access.ProtWrite == 0
-			return !isCode[m.Path] && !peersPool
-		case access.DiskFile:
-			return !isCode[m.Path] && !systemDirectory.MatchString(m.Path) && !library(m.Path)
-		}
-		return false
-	}
-}
-
-var systemDirectory = regexp.MustCompile(`^/(usr|lib|lib64|etc|var/cache|var/lib/sss|var/db|nix/store)/`)
-
-func library(path string) bool {
-	return strings.HasSuffix(path, ".so") || strings.Contains(path, ".so.") || strings.HasSuffix(path, ".jar")
-}
-
-// launcherFile recognises the job's data, which PMIx maps into every rank.
-func launcherFile(path string) bool {
-	return strings.Contains(path, "/pmix-gds-") || strings.Contains(path, "/pmix_dstor_")
-}
-
-func runtimeMemory(name string) bool {
-	return strings.HasPrefix(name, "[stack") || strings.HasPrefix(name, "[anon: Go:") && !strings.HasPrefix(name, "[anon: Go: heap]")
 }

@@ -3,11 +3,15 @@ package inspect
 import (
 	"bytes"
 	"fmt"
+	"os"
+	"path/filepath"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
@@ -49,7 +53,7 @@ func summary(findings report.Findings) string {
 }
 
 func TestNoiseIsHidden(t *testing.T) {
-	const findings = "problem read-only, warning read-only, warning disk-file"
+	const findings = "warning read-only, warning read-only, warning disk-file"
 	rep := saved(t, job, Options{})
 	var paths []string
 	for _, m := range rep.Mappings {
@@ -79,6 +83,92 @@ func TestSelection(t *testing.T) {
 	}
 	if _, err := Saved(strings.NewReader(job), Options{Only: Select("0x7f0000400000")}); err == nil {
 		t.Error("the address past a mapping is in it")
+	}
+}
+
+// The files are parts of the maps of real programs that had nothing wrong with them.
+func TestHealthyProgramsHaveNoFindings(t *testing.T) {
+	paths, _ := filepath.Glob("testdata/*")
+	if len(paths) == 0 {
+		t.Fatal("no files")
+	}
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if rep := saved(t, string(text), Options{}); rep.Findings.Reach(report.Warning) || len(rep.Mappings) == 0 {
+			t.Errorf("%s: %d mappings, %+v", path, len(rep.Mappings), rep.Findings)
+		}
+	}
+}
+
+// lines makes a maps file from "PERMISSIONS KIB DEVICE NAME; ...". Text after a bar is a field of smaps.
+func lines(short string) (text string) {
+	for i, line := range strings.Split(short, "; ") {
+		line, field, _ := strings.Cut(line, " | ")
+		f := strings.Fields(line)
+		kib, _ := strconv.Atoi(f[1])
+		start := 0x7f0000000000 + i<<32
+		text += fmt.Sprintf("%x-%x %s 00000000 %s 7 %s\n%s\n", start, start+kib<<10, f[0], f[2], f[3], field)
+	}
+	return text
+}
+
+func TestWhatAMappingIsFor(t *testing.T) {
+	const ring, verbs = "r--s 100 00:01 /memfd:pinpool-ring; ", "rw-s 4 00:05 /dev/infiniband/uverbs0; "
+	for short, want := range map[string]string{
+		"r--s 125640 08:01 /opt/jdk-17/lib/modules":                       "",
+		"r--p 3000 08:01 /home/me/conda/share/locale/de/libc.mo":          "",
+		"r--s 8 08:01 /home/me/.cache/fontconfig/a.cache-8":               "",
+		"rw-s 64 08:01 /tmp/hsperfdata_app/4242":                          "",
+		"rw-s 8 08:01 /data/lock.mdb":                                     "",
+		"rw-s 2048 00:2f /mnt/huge/rtemap_0":                              "",
+		"rw-s 1048576 00:2f /mnt/hugetlbfs-1G/vm0":                        "",
+		"rw-s 2048 00:2f /mnt/h/a | KernelPageSize: 2048 kB":              "",
+		"rw-s 2048 00:2f /run/user/1000/frames":                           "",
+		"r-xs 2048 00:01 /memfd:jit; r--s 2048 00:01 /memfd:jit":          "",
+		"rw-s 2048 08:01 /data/shuffle.bin":                               "warning disk-file",
+		"rw-s 2048 00:2f /data/shuffle.bin":                               "warning disk-file",
+		"rw-s 2048 08:01 /data/huge/shuffle.bin":                          "warning disk-file",
+		"rw-s 2048 00:2f /nfs/huge/shuffle.bin | KernelPageSize: 4 kB":    "warning disk-file",
+		"rw-s 2048 08:01 /opt/app/lib/shuffle.bin":                        "warning disk-file",
+		"r--s 2048 08:01 /var/lib/models/weights":                         "warning read-only",
+		"r--s 2048 00:1a /dev/shm/a":                                      "warning read-only",
+		verbs + "r--s 2048 00:1a /dev/shm/a":                              "problem read-only",
+		verbs + "r--s 4 00:1a /dev/shm/flags":                             "warning read-only",
+		verbs + "r--p 2048 00:1a /dev/shm/a":                              "warning read-only",
+		verbs + "r--s 2048 00:1a /dev/shm/a; rw-s 4 00:01 /memfd:pinpool": "warning read-only",
+		ring + "r--s 2048 00:01 /memfd:pinpool":                           "",
+		ring + "r--s 2048 00:1a /dev/shm/a":                               "note peer-view",
+		ring + "r--s 2048 00:1a /dev/shm/a | VmFlags: rd mr me ms nr":     "note peer-view",
+		ring + "r--s 2048 00:1a /dev/shm/a | VmFlags: rd mr me ms":        "warning read-only",
+	} {
+		if got := summary(saved(t, lines(short), Options{}).Findings); got != want {
+			t.Errorf("%s: got %q, want %q", short, got, want)
+		}
+	}
+}
+
+func TestAMachineWithoutDisks(t *testing.T) {
+	mappings, err := smaps.Parse(strings.ReplaceAll(lines(
+		"r--p 3000 00:02 /usr/lib/locale/locale-archive; r--s 28 00:02 /usr/lib/gconv/gconv-modules.cache; rw-s 2048 00:02 /data/a"), "\n\n", "\n"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for i := range mappings {
+		mappings[i].Filesystem = "tmpfs"
+	}
+	s := newSurvey(mappings, Options{})
+	if _, buffers := s.list(); len(buffers) != 1 || len(s.findings(buffers)) != 0 {
+		t.Errorf("got %+v", s.findings(buffers))
+	}
+}
+
+func TestAPathSelectsNoGap(t *testing.T) {
+	text := lines("---p 2048 08:01 /data/a; rw-p 2048 08:01 /data/a")
+	if got := saved(t, text, Options{Only: Select("/data/a")}).Findings; len(got) != 0 {
+		t.Errorf("got %+v", got)
 	}
 }
 
@@ -125,7 +215,7 @@ func TestDistance(t *testing.T) {
 			paths["/dev/infiniband/"+name] = true
 		}
 		var network destination
-		for _, card := range cardsInUse(cards, paths) {
+		for _, card := range withVerbsFile(slices.Clone(cards), func(path string) bool { return paths[path] }) {
 			network.add(card.Name, card.Node)
 		}
 		if got := summary(distanceFindings(buffer, []destination{network})); got != want {

@@ -16,10 +16,18 @@ const maxRows = 30
 
 // Print writes the report for a person.
 func (r *Report) Print(page *report.Page) {
-	title := "Saved mappings"
-	if r.PID != 0 {
-		title = fmt.Sprintf("Mappings of process %d (%s)", r.PID, r.Command)
+	switch {
+	case r.PID != 0:
+		r.print(page, fmt.Sprintf("Mappings of process %d (%s)", r.PID, r.Command))
+	case r.dumps == nil:
+		r.print(page, "Saved mappings")
 	}
+	for i, dump := range r.dumps {
+		dump.print(page, fmt.Sprintf("Saved mappings, %d of %d: %s", i+1, len(r.dumps), dump.label))
+	}
+}
+
+func (r *Report) print(page *report.Page, title string) {
 	page.Heading(title)
 	shown := r.shown()
 	rows := make([][]string, len(shown))
@@ -77,12 +85,16 @@ func (m *Mapping) cells() []string {
 	if m.ResidentBytes != nil {
 		resident = report.Bytes(uint64(*m.ResidentBytes))
 	}
+	name := m.Path
+	if m.Deleted {
+		name += " (deleted)"
+	}
 	var nodes []string
 	for _, node := range slices.Sorted(maps.Keys(m.PagesByNode)) {
 		nodes = append(nodes, fmt.Sprintf("%v:%d", node, m.PagesByNode[node]))
 	}
 	return []string{
 		m.Start, report.Bytes(m.Bytes), m.Protection, writable, sharing, m.Backing,
-		pageSize, resident, cmp.Or(strings.Join(nodes, " "), "-"), m.name(),
+		pageSize, resident, cmp.Or(strings.Join(nodes, " "), "-"), name,
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,7 +16,6 @@ import (
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/diag/report"
-	"github.com/pinpool/pinpool/internal/procmap"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
 )
@@ -30,57 +30,75 @@ func Process(pid int, opts Options) (*Report, error) {
 	if err != nil {
 		return nil, p.Explain(err)
 	}
-	rep, buffers, err := newReport(mappings, opts)
-	if err != nil {
-		return nil, err
+	topology, _ := numa.ReadTopology() // without it nothing is said about distance
+	cards, inUse := usableCards(p)
+	s := newSurvey(mappings, opts)
+	s.live, s.oneNode, s.overTmpfs = true, len(topology.Nodes) == 1, addFilesystems(p, mappings)
+	if len(cards) > 0 {
+		s.rdma = "The process can use the RDMA device " + cards[0].Name + "."
 	}
-	rep.PID, rep.Command = pid, p.Status("Name")
+	rep, buffers := s.list()
+	rep.PID, rep.Command = pid, p.Command
 	numaMaps, _ := p.Read("numa_maps") // absent on a kernel without NUMA
 	pages := parseNUMAMaps(numaMaps)
 	for i := range rep.Mappings {
 		rep.Mappings[i].PagesByNode = pages[rep.Mappings[i].source.Start]
 	}
 
-	topology, _ := numa.ReadTopology() // without it nothing is said about distance
-	cards := rdma.List()
-	findings := protectionFindings(buffers)
-	if len(topology.Nodes) == 1 && len(findings) > 0 && findings[0].ID == readOnlyID {
-		findings[0].Inferred += " NUMA is not the cause: this machine has one node."
+	findings := s.findings(buffers)
+	buffers = slices.DeleteFunc(buffers, func(m *Mapping) bool { return m.peersView })
+	if len(cards) > 0 && slices.ContainsFunc(buffers, readOnlyShared) {
+		// pinpool's connections within a machine register nothing.
+		sent := slices.ContainsFunc(buffers, s.likelySent) && (inUse || !s.usesPinpool)
+		findings = append(findings, kernelFindings(buffers, cards[0].Name, sent)...)
 	}
+	limit := p.Lockable()
 	rep.Findings = slices.Concat(
 		findings,
-		kernelFindings(buffers, cards),
-		distanceFindings(buffers, destinations(p, topology, cards, opts.Near)),
-		memlockFindings(buffers, p.Lockable()),
+		distanceFindings(buffers, destinations(topology, cards, opts.Near)),
+		about(buffers, memlockFinding(limit, len(cards) > 0),
+			func(m *Mapping) bool { return m.Bytes > uint64(limit) }, func(*Mapping) string { return "is larger than the limit" }),
 	).WorstFirst()
-	return rep, nil
+	return rep, opts.Only.check(rep)
 }
 
 func readMappings(p *proc.Process) ([]smaps.Mapping, error) {
-	f, err := os.Open(p.Path("smaps"))
+	text, err := p.Read("smaps")
 	if os.IsNotExist(err) { // a kernel can be built without it
-		f, err = os.Open(p.Path("maps"))
+		text, err = p.Read("maps")
+	}
+	if err == nil && text == "" {
+		err = errors.New("it has just exited")
 	}
 	if err != nil {
 		return nil, err
 	}
-	defer f.Close()
-	mappings, err := smaps.Read(f)
-	if err != nil {
-		return nil, err
-	}
-	if len(mappings) == 0 {
-		return nil, errNoMemory
-	}
-	mountinfo, _ := p.Read("mountinfo") // without it the paths decide
-	mounts := procmap.ParseMounts(mountinfo)
-	for i := range mappings {
-		mappings[i].Filesystem = mounts[mappings[i].Device]
-	}
-	return mappings, nil
+	return smaps.Parse(text)
 }
 
-var errNoMemory = errors.New("it has no memory of its own: it is a kernel thread, or has just exited")
+// usableCards returns the RDMA devices that a process has open. If there is
+// none, it returns the active ones whose files are in the process's /dev.
+func usableCards(p *proc.Process) (cards []rdma.Info, inUse bool) {
+	open := map[string]bool{}
+	links, _ := filepath.Glob(p.Path("fd/*")) // the pattern is valid
+	for _, link := range links {
+		path, _ := os.Readlink(link) // it may have been closed
+		open[path] = true
+	}
+	if cards = withVerbsFile(rdma.List(), func(path string) bool { return open[path] }); len(cards) > 0 {
+		return cards, true
+	}
+	active := slices.DeleteFunc(rdma.List(), func(card rdma.Info) bool {
+		return !slices.ContainsFunc(card.Ports, func(port rdma.Port) bool { return port.Active })
+	})
+	return withVerbsFile(active, func(path string) bool { return unix.Access(p.Path("root")+path, unix.F_OK) == nil }), false
+}
+
+func withVerbsFile(cards []rdma.Info, test func(path string) bool) []rdma.Info {
+	return slices.DeleteFunc(cards, func(card rdma.Info) bool {
+		return !slices.ContainsFunc(card.CharDevices, func(path string) bool { return verbsFile(path) && test(path) })
+	})
+}
 
 // parseNUMAMaps returns the resident pages on each node by the start of their
 // mapping, from lines such as "7f00a000 default anon=5 N0=2 N1=3".
@@ -106,36 +124,33 @@ func parseNUMAMaps(text string) map[uintptr]map[numa.Node]int64 {
 
 // kernelFindings finds out by trying whether verbs takes read-only shared
 // memory here, and goes by the kernel's version if it cannot try.
-func kernelFindings(buffers []*Mapping, cards []rdma.Info) report.Findings {
-	if len(cards) == 0 || !slices.ContainsFunc(buffers, readOnlyShared) {
-		return nil
-	}
-	f := oldKernelFinding()
-	refused, err := verbsRefusesReadOnly()
-	switch {
+func kernelFindings(buffers []*Mapping, card string, sent bool) report.Findings {
+	var f report.Finding
+	switch refused, err := verbsRefusesReadOnly(card); {
 	case refused:
-		f.Observed = []string{"In a trial on Linux " + proc.Kernel() + ", verbs refused such a mapping with only read access asked for."}
+		f = oldKernelFinding(report.Warning, "In a trial on Linux "+proc.Kernel()+", verbs refused such a mapping with only read access asked for.")
+		if sent {
+			f.Severity = report.Problem
+		}
 	case err != nil && olderThan(proc.Kernel(), 6, 2):
-		f.Severity, f.Title = report.Warning, "This kernel probably refuses read-only shared mappings even for reading"
-		f.Observed = []string{fmt.Sprintf("The kernel is Linux %s. A trial was not possible: %v.", proc.Kernel(), err)}
+		f = oldKernelFinding(report.Warning, fmt.Sprintf("The kernel is Linux %s. A trial was not possible: %v.", proc.Kernel(), err))
+		f.Title = "This kernel probably refuses read-only shared mappings even for reading"
 	default:
 		return nil
 	}
 	return about(buffers, f, readOnlyShared, func(*Mapping) string { return "is shared and read-only" })
 }
 
-func verbsRefusesReadOnly() (bool, error) {
-	verbs, err := trial.Verbs("")
+func verbsRefusesReadOnly(card string) (bool, error) {
+	verbs, err := trial.Verbs(card)
 	if err != nil {
 		return false, err
 	}
 	defer verbs.Close()
-	b, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return false, os.NewSyscallError("mmap", err)
-	}
-	defer unix.Munmap(b) //nolint:errcheck // b is a whole mapping
-	_, err = verbs.Try(b, access.ReadOnly)
+	err = trial.WithMapping(-1, os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANONYMOUS, func(b []byte) error {
+		_, err := verbs.Try(b, access.ReadOnly)
+		return err
+	})
 	return errors.Is(err, unix.EFAULT), err
 }
 
@@ -143,10 +158,4 @@ func olderThan(release string, major, minor int) bool {
 	var version [2]int
 	_, err := fmt.Sscanf(release, "%d.%d", &version[0], &version[1])
 	return err == nil && slices.Compare(version[:], []int{major, minor}) < 0
-}
-
-func memlockFindings(buffers []*Mapping, limit proc.Limit) report.Findings {
-	return about(buffers, memlockFinding(limit),
-		func(m *Mapping) bool { return m.Bytes > uint64(limit) },
-		func(*Mapping) string { return "is larger than the limit" })
 }

@@ -34,13 +34,17 @@ func Select(text string) Selector {
 
 func (s Selector) matches(m *smaps.Mapping) bool {
 	return s.isAddr && m.Start <= s.addr && s.addr < m.End ||
-		strings.Contains(m.Path, s.text) || s.real != "" && strings.HasPrefix(m.Path, s.real)
+		strings.Contains(m.Path, s.text) || s.real != "" && strings.HasPrefix(m.Path, s.real) ||
+		m.BaseName && m.Path == filepath.Base(s.text)
 }
 
-// String completes a sentence that starts "no mapping".
-func (s Selector) String() string {
-	if s.isAddr {
-		return fmt.Sprintf("contains the address %#x", s.addr)
+// check returns an error if s left nothing of a report.
+func (s Selector) check(rep *Report) error {
+	switch {
+	case s.text == "" || len(rep.Mappings) > 0:
+		return nil
+	case s.isAddr:
+		return fmt.Errorf("no mapping contains the address %#x; --all lists them all", s.addr)
 	}
-	return fmt.Sprintf("has %q in its path", s.text)
+	return fmt.Errorf("no mapping has %q in its path; --all lists them all", s.text)
 }

@@ -1,0 +1,226 @@
+package smaps
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// The most that is read.
+const (
+	MaxBytes    = 256 << 20
+	MaxMappings = 1 << 20
+)
+
+// Reasons to refuse a whole text.
+var (
+	ErrTooLarge = fmt.Errorf("more than %d MiB or %d mappings; keep the lines of interest, or use maps in place of smaps", MaxBytes>>20, MaxMappings)
+	ErrRollup   = errors.New("this is smaps_rollup, which has only totals; give the text of /proc/PID/smaps")
+)
+
+// A Dump is the mappings of one process, by address.
+type Dump struct {
+	Label    string // its heading, or what the log put around its first line
+	Mappings []Mapping
+}
+
+// ReadSaved finds the dumps of maps, smaps or pmap -X in text that has been
+// through a log, mail or an editor. A damaged line before the last is an error.
+// The notices say where the result may differ from the original's.
+func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
+	text, err := readText(in, MaxBytes)
+	if err != nil {
+		return nil, nil, err
+	}
+	r, err := readDumps(text, nil)
+	if err == nil && (r.backwards != 0 || len(r.dumps) > 1) {
+		r, err = readDumps(text, findWriterKey(text))
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, d := range r.dumps {
+		trimSuffixes(d.Mappings)
+		slices.SortStableFunc(d.Mappings, func(a, b Mapping) int { return cmp.Compare(a.Start, b.Start) })
+	}
+	return r.dumps, r.notices(text), nil
+}
+
+func readDumps(text string, key writerKey) (*reader, error) {
+	r := &reader{key: key, open: map[string]*Dump{}}
+	for l := range lines(text) {
+		if err := r.take(l); err != nil {
+			return nil, err
+		}
+	}
+	if len(r.dumps) == 0 {
+		return nil, r.whyNone()
+	}
+	return r, nil
+}
+
+var colourCode = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)
+
+// readText returns text with ordinary spaces and line ends, and no colours.
+func readText(in io.Reader, limit int) (string, error) {
+	all, err := io.ReadAll(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
+	if err == nil && len(all) > limit {
+		err = ErrTooLarge
+	}
+	if err != nil {
+		return "", err
+	}
+	text := strings.ReplaceAll(strings.ReplaceAll(string(all), "\u00a0", " "), "\r\n", "\n")
+	if !strings.Contains(strings.TrimSpace(text), "\n") {
+		text = strings.ReplaceAll(text, "\r", "\n")
+	}
+	if strings.Contains(text, "\x1b") { // spares a copy
+		text = colourCode.ReplaceAllString(text, "")
+	}
+	return text, nil
+}
+
+// A reader sorts lines into dumps. Of its lines and line numbers, zero is none.
+type reader struct {
+	key     writerKey
+	columns pmapColumns
+	dumps   []*Dump
+	open    map[string]*Dump // the latest of each writer
+	latest  *Dump
+	count   int // of mappings
+
+	last           line  // that was taken
+	prose, heading line  // the first and the last line of prose since then
+	skipped        line  // the first line of prose inside a dump
+	damaged        error // it is only the cut-off end, unless more follows
+	rollup         int
+	backwards      int // the first mapping that is not above the one before
+}
+
+func (l line) String() string {
+	const shown = 60
+	if len(l.text) > shown {
+		l.text = l.text[:shown] + "..."
+	}
+	return fmt.Sprintf("line %d (%q)", l.number, l.text)
+}
+
+func (r *reader) take(l line) (err error) {
+	switch {
+	case l.kind == prose, l.kind == fieldLine && r.latest == nil:
+		r.takeProse(l)
+		return nil
+	case r.damaged != nil:
+		return r.damaged
+	case l.kind == fieldLine:
+		d := cmp.Or(r.open[r.writer(l)], r.latest)
+		key, value, _ := strings.Cut(l.text, ":")
+		err = d.Mappings[len(d.Mappings)-1].set(key, value)
+	case r.count == MaxMappings:
+		return ErrTooLarge
+	default:
+		err = r.takeMapping(l)
+	}
+	if err != nil {
+		r.damaged = fmt.Errorf("%v: %w", l, err)
+		return nil
+	}
+	r.skipped = cmp.Or(r.skipped, r.prose)
+	r.last, r.prose, r.heading = l, line{}, line{}
+	return nil
+}
+
+func (r *reader) writer(l line) string {
+	if len(r.key) == 0 {
+		return ""
+	}
+	return r.key.of(words(l.log))
+}
+
+func (r *reader) takeProse(l line) {
+	if columns := parsePmapHeader(l.text); columns != nil {
+		r.columns = columns
+		return
+	}
+	pmapTotals := r.columns != nil && (strings.HasSuffix(l.text, "==") || strings.HasSuffix(l.text, " KB"))
+	// A rule, an ellipsis or the log's prefix alone says nothing.
+	own := len(words(l.text))
+	empty := own == 0 || strings.Contains(l.text, "```") || r.last.log != "" && own == len(words(r.last.log)) && l.text[0] == r.last.log[0]
+	if !pmapTotals && !empty {
+		r.prose, r.heading = cmp.Or(r.prose, l), l
+	}
+}
+
+func (r *reader) takeMapping(l line) error {
+	parse := r.columns.parse
+	if strings.HasPrefix(strings.TrimLeftFunc(l.text, isHex), "-") {
+		parse = parseMapping
+	}
+	m, err := parse(l.text)
+	writer := r.writer(l)
+	switch {
+	case err != nil:
+		return err
+	case findMapping(m.Path) >= 0:
+		return errors.New("another mapping follows on the same line; put the line ends back")
+	case strings.HasPrefix(m.Path, "[rollup]"):
+		r.rollup, r.latest, r.prose = cmp.Or(r.rollup, l.number), nil, line{}
+		delete(r.open, writer)
+		return nil
+	}
+	d := r.open[writer]
+	backwards := d != nil && m.Start < d.Mappings[len(d.Mappings)-1].End
+	headed := d != nil && strings.HasSuffix(r.heading.text, ":") && strings.HasSuffix(d.Label, ":") && len(r.key) == 0
+	if d == nil || headed || backwards && r.heading.number != 0 {
+		d = &Dump{Label: cmp.Or(r.heading.text, fmt.Sprint("from line ", l.number))}
+		if len(r.key) > 0 && !strings.HasSuffix(d.Label, ":") {
+			d.Label = strings.TrimSpace(l.log)
+		}
+		r.dumps, r.open[writer], r.prose = append(r.dumps, d), d, line{}
+	} else if backwards {
+		r.backwards = cmp.Or(r.backwards, l.number)
+	}
+	d.Mappings, r.latest = append(d.Mappings, m), d
+	r.count++
+	return nil
+}
+
+func (r *reader) whyNone() error {
+	const remedy = "give the text of /proc/PID/maps, /proc/PID/smaps or `pmap -Xp PID`"
+	switch {
+	case r.rollup != 0:
+		return fmt.Errorf("line %d: %w", r.rollup, ErrRollup)
+	case r.damaged != nil:
+		return r.damaged
+	case r.prose.number != 0:
+		return fmt.Errorf("no mappings from %v on; %s", r.prose, remedy)
+	}
+	return errors.New("it is empty; " + remedy)
+}
+
+func (r *reader) notices(text string) (notices []string) {
+	notice := func(applies bool, format string, args ...any) {
+		if applies {
+			notices = append(notices, fmt.Sprintf(format, args...))
+		}
+	}
+	skipped := cmp.Or(r.skipped, r.prose)
+	notice(skipped.number != 0 && skipped.kind == prose, "%v is cut off or is no mapping; it and any others like it were left out", skipped)
+	notice(r.damaged != nil, "%v; it may be cut off, and was left out", r.damaged)
+	notice(r.rollup != 0, "line %d: smaps_rollup has only totals, and was left out", r.rollup)
+	notice(r.backwards != 0, "line %d: addresses repeat or go backwards, so this may be more than one process", r.backwards)
+	final := r.dumps[len(r.dumps)-1].Mappings
+	notice(slices.ContainsFunc(final, func(m Mapping) bool { return m.BaseName }),
+		"pmap left out the directories, so what holds each file is a guess; `pmap -Xp` keeps them")
+	// A whole file ends with the stack or a mapping of the kernel's.
+	notice(r.last.number > strings.Count(text, "\n") && !kernelsName.MatchString(final[len(final)-1].Path),
+		"line %d has no line end and may be cut off; it was read as it stands", r.last.number)
+	return notices
+}
