@@ -1,6 +1,8 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -67,11 +69,7 @@ the regions, so they need many to be steady.`,
 			}
 			out := newResultPrinter(cmd, common.json, "%-9s %9v %8v %10s %10s %11s %8s",
 				"MEMORY", "REGIONS", "THREADS", "HIT", "MISS", "INVALIDATE", "ENTRY")
-			return runCases(out, cases, func(c bench.CacheCase) error {
-				r, err := c.Run(cmd.Context(), common.quick)
-				if err != nil {
-					return err
-				}
+			return runCases(cmd.Context(), out, cases, common.quick, func(r bench.CacheResult) error {
 				return out.print(r, r.Memory, r.Regions, r.Threads, bench.FormatTime(r.HitNS), bench.FormatTime(r.MissNS),
 					bench.FormatTime(r.InvalidateNS), fmt.Sprintf("%.0f B", r.EntryBytes))
 			})
@@ -109,11 +107,7 @@ func newPoolCommand() *cobra.Command {
 				}
 			}
 			out := newResultPrinter(cmd, common.json, "%-7s %8v %8v %11s %10v", "BUFFER", "SIZE", "THREADS", "ALLOC+FREE", "GO ALLOCS")
-			return runCases(out, cases, func(c bench.PoolCase) error {
-				r, err := c.Run(cmd.Context(), common.quick)
-				if err != nil {
-					return err
-				}
+			return runCases(cmd.Context(), out, cases, common.quick, func(r bench.PoolResult) error {
 				return out.print(r, r.Buffer, r.Size, r.Threads, bench.FormatTime(r.AllocFreeNS), r.GoAllocs)
 			})
 		},
@@ -135,12 +129,16 @@ func (f *benchFlags) register(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&f.quick, "quick", false, "run far fewer rounds")
 }
 
-type benchCase interface {
+type benchCase[R any] interface {
 	fmt.Stringer
 	Validate() error
+	Run(ctx context.Context, quick bool) (R, error)
 }
 
-func runCases[C benchCase](out *resultPrinter, cases []C, run func(C) error) error {
+func runCases[R any, C benchCase[R]](ctx context.Context, out *resultPrinter, cases []C, quick bool, report func(R) error) error {
+	if len(cases) == 0 {
+		return exitError{exitUsage, errors.New("there is nothing to measure; give each list at least one item")}
+	}
 	for _, c := range cases {
 		if err := c.Validate(); err != nil {
 			return exitError{exitUsage, err}
@@ -149,7 +147,11 @@ func runCases[C benchCase](out *resultPrinter, cases []C, run func(C) error) err
 	defer out.clearProgress()
 	for i, c := range cases {
 		out.showProgress(i, len(cases), c)
-		if err := run(c); err != nil {
+		result, err := c.Run(ctx, quick)
+		if err == nil {
+			err = report(result)
+		}
+		if err != nil {
 			return err
 		}
 	}

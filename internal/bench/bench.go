@@ -74,6 +74,7 @@ func ParseSizes(items []string) ([]Size, error) {
 }
 
 func parseSize(text string) (Size, bool) {
+	text = strings.TrimSpace(text)
 	digits := strings.TrimRight(text, "BKMGIbkmgi")
 	suffix, unit := text[len(digits):], Size(0)
 	if suffix == "" {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -13,7 +15,7 @@ import (
 )
 
 func TestParseSizes(t *testing.T) {
-	got, err := ParseSizes([]string{"0", "8", "4096B", "4KiB", "1m", "2 GiB", "3..13"})
+	got, err := ParseSizes([]string{"0", "8", "4096B", "4KiB", "1m", "2 GiB", "3B .. 13B "})
 	if want := []Size{0, 8, 4096, 4096, MiB, 2 * GiB, 3, 6, 12}; err != nil || !slices.Equal(got, want) {
 		t.Errorf("got %v, %v; want %v", got, err, want)
 	}
@@ -140,5 +142,35 @@ func TestVerdict(t *testing.T) {
 	}
 	if got := Verdict(results[:1]); got != nil {
 		t.Error(got)
+	}
+}
+
+func TestCheckNeedsLittleMemory(t *testing.T) {
+	const size = 8 * MiB
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	err := followerError(t, Plan{Cases: []Case{{Anon, Plain, size, true}}, MaxTime: 1}, 0)
+	runtime.ReadMemStats(&after)
+	if taken := Size(after.TotalAlloc - before.TotalAlloc); err != nil || taken > size {
+		t.Errorf("got %v, and both ends took %v of Go heap", err, taken)
+	}
+}
+
+func TestDamageIsLocated(t *testing.T) {
+	const size = 2*pieceSize + 5
+	err := followerError(t, Plan{Cases: []Case{{Anon, Plain, size, false}}, Verify: true}, 1)
+	if want := fmt.Sprint("from byte ", size-1); !strings.Contains(fmt.Sprint(err), want) {
+		t.Errorf("got %v, want damage %s", err, want)
+	}
+}
+
+func TestFallbackOfTheEndThatChoseIsKept(t *testing.T) {
+	cause, pointer := fmt.Errorf("mapping: %w", os.ErrPermission), errors.New("the other end says why")
+	for _, c := range []struct{ receiver, sender error }{{cause, pointer}, {pointer, cause}} {
+		var r SendResult
+		r.noteReceiver(transport.Status{Fallback: c.receiver})
+		if r.noteSender(transport.Status{Fallback: c.sender}); r.Fallback != cause.Error() {
+			t.Errorf("%+v gave %q", c, r.Fallback)
+		}
 	}
 }

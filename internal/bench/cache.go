@@ -82,11 +82,12 @@ func (c CacheCase) Run(ctx context.Context, quick bool) (r CacheResult, err erro
 	if err := c.Validate(); err != nil {
 		return r, err
 	}
-	memory, release, err := c.Memory.reserve(c.Regions * regionStride)
-	if err != nil {
+	var b buffer
+	defer func() { err = errors.Join(err, b.free()) }()
+	if err := b.untouched(c.Memory, c.Regions*regionStride); err != nil {
 		return r, err
 	}
-	defer release()
+	memory := b.bytes
 	var registrar countingRegistrar
 	// Twice the size leaves room for the rounding of pages and Go objects.
 	cache, err := rcache.New(&registrar, rcache.Config{MaxBytes: 2*int64(len(memory)) + int64(MiB), MaxEntries: c.Regions})
@@ -103,11 +104,12 @@ func (c CacheCase) Run(ctx context.Context, quick bool) (r CacheResult, err erro
 	}
 	r.EntryBytes = tenths(max(heapBytes()-before, 0) / float64(c.Regions))
 
+	filled := registrar.registrations.Load()
 	hit, err := timeThreads(ctx, c.Threads, quick, func(thread, ops int) error { return lookUp(cache, memory, thread, ops) })
 	if err != nil {
 		return r, err
 	}
-	if missed := registrar.registrations.Load() - int64(c.Regions); missed > 0 {
+	if missed := registrar.registrations.Load() - filled; missed > 0 {
 		return r, fmt.Errorf("%s memory: %d lookups missed", c.Memory, missed)
 	}
 	r.HitNS, r.GoAllocs = hit.ns, hit.allocs
@@ -166,47 +168,23 @@ func heapBytes() float64 {
 	return float64(m.HeapAlloc)
 }
 
-// reserve returns size bytes of memory whose pages have not been touched.
-func (m Memory) reserve(size int) (memory []byte, release func(), err error) {
-	switch m {
+// untouched gives b memory that has no pages yet.
+func (b *buffer) untouched(kind Memory, size int) (err error) {
+	switch kind {
 	case GoHeap:
-		memory, err = makeBytes(size)
-		return memory, func() {}, err
+		return b.allocate(Heap, size, false)
 	case Shared:
-		return reserveFile(size)
+		defer time.Sleep(clockTick)
+		return b.fromFile(size, false, unix.Ftruncate)
 	}
-	if memory, err = mapMemory(-1, size, readWrite, private|unix.MAP_NORESERVE); err != nil {
-		return nil, nil, err
+	if b.bytes, err = b.mmap(-1, size, readWrite, private|unix.MAP_NORESERVE); err != nil || kind != Declared {
+		return err
 	}
-	undeclare := func() {}
-	if m == Declared {
-		if undeclare, err = rcache.Declare(rcache.RangeOf(memory)); err != nil {
-			return nil, nil, errors.Join(err, unix.Munmap(memory))
-		}
+	undeclare, err := rcache.Declare(rcache.RangeOf(b.bytes))
+	if err == nil {
+		b.onFree(func() error { undeclare(); return nil })
 	}
-	return memory, func() {
-		undeclare()
-		_ = unix.Munmap(memory) // It is a whole mapping of ours.
-	}, nil
-}
-
-func reserveFile(size int) (memory []byte, release func(), err error) {
-	file, other, err := createShm()
-	if err != nil {
-		return nil, nil, err
-	}
-	other.Close()
-	if err = file.Truncate(int64(size)); err == nil {
-		memory, err = mapMemory(int(file.Fd()), size, readWrite, unix.MAP_SHARED)
-	}
-	if err != nil {
-		return nil, nil, errors.Join(err, file.Close())
-	}
-	time.Sleep(clockTick)
-	return memory, func() {
-		_ = unix.Munmap(memory) // It is a whole mapping of ours.
-		file.Close()
-	}, nil
+	return err
 }
 
 // clockTick is how long after a change a file may have to rest before the cache trusts its change time.

@@ -21,163 +21,148 @@ const (
 	cacheLine = 64
 )
 
+// A shape describes the messages that one process sends in a round.
+type shape struct {
+	count, size int
+	apart       bool // each message has memory of its own
+	touch       bool
+}
+
+// largestShape is the shape that c's buffers must hold.
+func (c Case) largestShape(verify bool) shape {
+	s := shape{count: window, size: int(c.Size), touch: c.Touch}
+	if c.Touch || verify {
+		s.count, s.apart = min(window, max(2, int(maxWindowBytes/max(c.Size, 1)))), true
+	}
+	return s
+}
+
+func (s shape) bufferSize() int { return max(s.offset(s.count-1)+s.size, 1) }
+
+// offset returns where message i lies in its buffer.
+func (s shape) offset(i int) int {
+	if !s.apart {
+		return 0
+	}
+	return i * ((s.size + cacheLine - 1) &^ (cacheLine - 1))
+}
+
 // An endpoint is one process's half of a case.
 type endpoint struct {
-	Case
-	conn    Conn
-	leader  bool
-	out, in buffer
-	slots   int    // how many messages fit side by side in each buffer
-	serial  uint64 // of the latest contents
+	conn               Conn
+	leader, persistent bool
+	out, in            buffer
+	serial             uint32 // of the latest contents
 }
 
-func newEndpoint(conn Conn, c Case, leader, verify, push bool) (e *endpoint, err error) {
-	e = &endpoint{Case: c, conn: conn, leader: leader, slots: 1}
-	if c.Touch || verify {
-		e.slots = min(window, max(2, int(maxWindowBytes/max(c.Size, 1))))
-	}
-	inKind := Anon
-	if c.Buffer == Pool || c.Buffer == CUDA {
-		inKind = c.Buffer
-	}
-	size := (e.slots-1)*e.stride() + int(c.Size)
-	if e.out, err = newBuffer(c.Buffer, size, push); err != nil {
-		return nil, err
-	}
-	if e.in, err = newBuffer(inKind, size, push); err != nil {
-		return nil, errors.Join(err, e.out.free())
-	}
-	return e, nil
-}
-
-func (e *endpoint) stride() int { return (int(e.Size) + cacheLine - 1) &^ (cacheLine - 1) }
-func (e *endpoint) free() error { return errors.Join(e.out.free(), e.in.free()) }
-
-// A shape describes a round. The leader sends count messages. The follower answers a single message with one of
-// the same size, and a window with an empty one.
-type shape struct {
-	count int
-	apart bool // each message has memory of its own
-}
-
-// An exchange runs rounds of one shape.
-type exchange struct {
-	*endpoint
-	sends, recvs  *flow
-	first, second *flow // the same two, in this process's order
-}
-
-// with runs use on an exchange of the given shape.
-func (e *endpoint) with(s shape, use func(*exchange) error) error {
-	answer := s
-	if s.count > 1 {
-		answer = shape{}
-	}
-	first, firstErr := newFlow(e.conn, e.Case, e.leader, e.parts(s, e.leader))
-	defer first.free()
-	second, secondErr := newFlow(e.conn, e.Case, !e.leader, e.parts(answer, !e.leader))
-	defer second.free()
-	if err := cmp.Or(firstErr, secondErr); err != nil {
+// allocate makes the buffers. The caller must free them, also after an error.
+func (e *endpoint) allocate(kind Kind, size int, push bool) error {
+	if err := e.out.allocate(kind, size, push); err != nil {
 		return err
 	}
-	x := &exchange{endpoint: e, first: first, second: second, sends: first, recvs: second}
-	if !e.leader {
-		x.sends, x.recvs = second, first
+	if kind != Pool && kind != CUDA {
+		kind = Anon
+	}
+	return e.in.allocate(kind, size, push)
+}
+
+// An exchange runs rounds, in which the leader sends the request and the follower the answer.
+type exchange struct {
+	*endpoint
+	request, answer *flow
+}
+
+// withExchange calls use with an exchange whose requests have shape s. The answer to a single message is one of
+// the same size, and that to a window is empty.
+func (e *endpoint) withExchange(s shape, use func(exchange) error) error {
+	x := exchange{e,
+		&flow{shape: s, conn: e.conn, sending: e.leader, persistent: e.persistent},
+		&flow{shape: s, conn: e.conn, sending: !e.leader, persistent: e.persistent}}
+	defer x.request.free()
+	defer x.answer.free()
+	if s.count > 1 {
+		x.answer.shape = shape{count: 1}
+	}
+	sends, recvs := x.directions()
+	if err := cmp.Or(sends.prepare(e.out.part), recvs.prepare(e.in.part)); err != nil {
+		return err
 	}
 	return use(x)
 }
 
-// parts returns the messages of s. Those of the zero shape are one empty message.
-func (e *endpoint) parts(s shape, sending bool) []part {
-	b := e.in
-	if sending {
-		b = e.out
+func (x exchange) directions() (sends, recvs *flow) {
+	if x.leader {
+		return x.request, x.answer
 	}
-	parts := make([]part, max(s.count, 1))
-	for i := range s.count {
-		offset := 0
-		if s.apart {
-			offset = i * e.stride()
-		}
-		parts[i] = b.part(offset, int(e.Size))
-	}
-	return parts
+	return x.answer, x.request
 }
 
-func (x *exchange) run(ctx context.Context, rounds int) error {
+func (x exchange) run(ctx context.Context, rounds int) error {
 	for range rounds {
-		if err := x.first.run(ctx); err != nil {
+		if err := x.request.run(ctx); err != nil {
 			return err
 		}
-		if err := x.second.run(ctx); err != nil {
+		if err := x.answer.run(ctx); err != nil {
 			return err
 		}
 	}
 	return ctx.Err()
 }
 
+var errCorrupt = errors.New("the received bytes differ from those sent")
+
+// pieceSize bounds the memory that a check needs beside the buffers.
+const pieceSize = 256 << 10
+
 // checked gives the send buffer new contents, calls transfer, and compares what has arrived with what the peer,
 // which does the same, must have sent.
-func (x *exchange) checked(transfer func() error) error {
+func (x exchange) checked(transfer func() error) error {
 	x.serial++
-	scratch, want := make([]byte, x.Size), make([]byte, x.Size)
-	for _, p := range distinct(x.recvs) {
-		if err := x.in.write(p.offset, scratch); err != nil {
-			return err
-		}
+	sends, recvs := x.directions()
+	scratch := make([]byte, min(x.request.size, pieceSize))
+	err := cmp.Or(
+		x.eachPiece(recvs, func(p part, contents []byte, _ int) error { return p.write(scratch[:len(contents)]) }),
+		x.eachPiece(sends, func(p part, contents []byte, _ int) error { return p.write(contents) }))
+	if err == nil {
+		err = transfer()
 	}
-	for _, p := range distinct(x.sends) {
-		x.contents(scratch, p.offset, x.leader)
-		if err := x.out.write(p.offset, scratch); err != nil {
-			return err
-		}
-	}
-	if err := transfer(); err != nil {
+	if err != nil {
 		return err
 	}
-	for _, p := range distinct(x.recvs) {
-		x.contents(want, p.offset, !x.leader)
-		if err := x.in.read(p.offset, scratch); err != nil {
+	return x.eachPiece(recvs, func(p part, want []byte, at int) error {
+		got := scratch[:len(want)]
+		if err := p.read(got); err != nil || bytes.Equal(got, want) {
 			return err
 		}
-		if !bytes.Equal(scratch, want) {
-			return fmt.Errorf("%w, from byte %d on", errCorrupt, commonPrefix(scratch, want))
+		for ; got[0] == want[0]; got, want = got[1:], want[1:] {
+			at++
+		}
+		return fmt.Errorf("%w, from byte %d on", errCorrupt, at)
+	})
+}
+
+// eachPiece calls do for the memory of f, with the bytes that its sender puts there and their offset in the message.
+// They differ by check, direction and message.
+func (x exchange) eachPiece(f *flow, do func(p part, contents []byte, at int) error) error {
+	var seed [32]byte
+	if binary.LittleEndian.PutUint32(seed[1:], x.serial); f == x.answer {
+		seed[0] = 1
+	}
+	random, contents, parts := rand.NewChaCha8(seed), make([]byte, min(f.size, pieceSize)), f.parts
+	if !f.apart {
+		parts = parts[:1]
+	}
+	paint(contents)
+	for _, p := range parts {
+		for at := 0; at < f.size; at += pieceSize {
+			piece := contents[:min(f.size-at, pieceSize)]
+			if !f.touch {
+				_, _ = random.Read(piece) // It never fails.
+			}
+			if err := do(p.slice(at, len(piece)), piece, at); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
-}
-
-// distinct returns the parts of f that have memory of their own.
-func distinct(f *flow) []part {
-	switch {
-	case f.size == 0:
-		return nil
-	case f.parts[len(f.parts)-1].offset == 0:
-		return f.parts[:1]
-	}
-	return f.parts
-}
-
-// contents fills b with bytes that differ by round, message and sender.
-func (x *exchange) contents(b []byte, offset int, fromLeader bool) {
-	if x.Touch {
-		paint(b)
-		return
-	}
-	seed := x.serial << 1
-	if fromLeader {
-		seed++
-	}
-	random := rand.NewPCG(seed, uint64(offset))
-	for ; len(b) >= 8; b = b[8:] {
-		binary.LittleEndian.PutUint64(b, random.Uint64())
-	}
-	copy(b, binary.LittleEndian.AppendUint64(nil, random.Uint64()))
-}
-
-func commonPrefix(a, b []byte) (n int) {
-	for n < len(a) && a[n] == b[n] {
-		n++
-	}
-	return n
 }

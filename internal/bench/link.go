@@ -103,14 +103,21 @@ func listenSocket(path string) (*Listener, error) {
 }
 
 // A socket heeds the context that it was made with, which spares each call the cost of watching one.
-type socket struct{ net.Conn }
+type socket struct {
+	net.Conn
+	unwatch func() bool
+}
 
 func newSocket(ctx context.Context, c net.Conn, err error) (Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	context.AfterFunc(ctx, func() { _ = c.SetDeadline(time.Now()) })
-	return socket{c}, nil
+	return socket{c, context.AfterFunc(ctx, func() { _ = c.SetDeadline(time.Now()) })}, nil
+}
+
+func (s socket) Close() error {
+	s.unwatch()
+	return s.Conn.Close()
 }
 
 // emptyMessage stands for a message of no bytes, which a stream cannot carry.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"syscall"
 	"time"
 
 	"github.com/pinpool/pinpool/internal/bench/worker"
@@ -34,16 +33,7 @@ func Serve(ctx context.Context, link Link, listening func(addr string) error) er
 
 // Connect leads plan against the process that serves link.Addr.
 func Connect(ctx context.Context, link Link, plan Plan, report func(SendResult) error) error {
-	conn, err := link.Dial(ctx)
-	for start := time.Now(); errors.Is(err, syscall.ECONNREFUSED) && time.Since(start) < dialPatience; {
-		time.Sleep(100 * time.Millisecond)
-		conn, err = link.Dial(ctx)
-	}
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	return lead(ctx, conn, link, plan, report)
+	return lead(ctx, link, plan, dialPatience, report)
 }
 
 type leaderSpec struct {
@@ -54,12 +44,7 @@ type leaderSpec struct {
 var (
 	follower = worker.Define("receiver", Serve)
 	leader   = worker.Define("sender", func(ctx context.Context, s leaderSpec, report func(SendResult) error) error {
-		conn, err := s.Link.Dial(ctx)
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		return lead(ctx, conn, s.Link, s.Plan, report)
+		return lead(ctx, s.Link, s.Plan, 0, report)
 	})
 )
 

@@ -93,6 +93,10 @@ func (p Plan) Validate(link Link) error {
 	case link.Push && link.Transport != SharedMemory:
 		return errors.New("only the shm transport can push")
 	}
+	buffers := 4 // two in each process
+	if link.Transport == Verbs {
+		buffers = 2 // The peer may be on another machine.
+	}
 	for _, c := range p.Cases {
 		if err := errors.Join(OneOf("buffer", c.Buffer, Kinds), OneOf("mode", c.Mode, Modes)); err != nil {
 			return err
@@ -104,6 +108,9 @@ func (p Plan) Validate(link Link) error {
 			return errors.New("only host buffers can be touched")
 		case link.Transport == UnixSocket && (c.Buffer == CUDA || c.Mode == Persistent):
 			return errors.New("a Unix socket has only plain sends of host buffers")
+		}
+		if err := checkMemory(c, c.Buffer, buffers*c.largestShape(p.Verify).bufferSize()); err != nil {
+			return err
 		}
 	}
 	return nil

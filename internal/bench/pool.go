@@ -5,8 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-
-	"github.com/pinpool/pinpool/mpool"
+	"io"
 )
 
 // A PoolCase is one row of the pool benchmark.
@@ -22,7 +21,7 @@ func (c PoolCase) String() string {
 
 // Validate returns an error if c cannot run.
 func (c PoolCase) Validate() error {
-	return cmp.Or(OneOf("pool", c.Buffer, []Kind{Pool, CUDA}), checkThreads(c.Threads))
+	return cmp.Or(OneOf("pool", c.Buffer, []Kind{Pool, CUDA}), checkThreads(c.Threads), checkMemory(c, c.Buffer, c.Threads*int(c.Size)))
 }
 
 // A PoolResult is what was measured for a PoolCase.
@@ -37,48 +36,39 @@ func (c PoolCase) Run(ctx context.Context, quick bool) (PoolResult, error) {
 	if err := c.Validate(); err != nil {
 		return PoolResult{}, err
 	}
-	run := c.onHost
+	pool, loop, err := c.open()
+	if err != nil {
+		return PoolResult{}, err
+	}
+	pair, err := timeThreads(ctx, c.Threads, quick, loop)
+	return PoolResult{c, pair.ns, pair.allocs}, errors.Join(err, pool.Close())
+}
+
+// open has a loop for each pool, since the indirect calls of a generic one would be a good part of what it measures.
+func (c PoolCase) open() (_ io.Closer, loop func(thread, ops int) error, _ error) {
+	size := int(c.Size)
 	if c.Buffer == CUDA {
-		run = c.onDevice
+		pool, err := newDevicePool()
+		return pool, func(_, ops int) error {
+			for range ops {
+				b, err := pool.Alloc(size)
+				if err != nil {
+					return err
+				}
+				b.Free()
+			}
+			return nil
+		}, err
 	}
-	pair, err := run(ctx, quick)
-	return PoolResult{c, pair.ns, pair.allocs}, err
-}
-
-// The two loops are not one generic loop, whose indirect calls would be a good part of what it measures.
-
-func (c PoolCase) onHost(ctx context.Context, quick bool) (cost, error) {
-	pool, err := mpool.New(mpool.Config{})
-	if err != nil {
-		return cost{}, err
-	}
-	pair, err := timeThreads(ctx, c.Threads, quick, func(_, ops int) error {
+	pool, err := newHostPool(false)
+	return pool, func(_, ops int) error {
 		for range ops {
-			b, err := pool.Alloc(int(c.Size))
+			b, err := pool.Alloc(size)
 			if err != nil {
 				return err
 			}
 			b.Free()
 		}
 		return nil
-	})
-	return pair, errors.Join(err, pool.Close())
-}
-
-func (c PoolCase) onDevice(ctx context.Context, quick bool) (cost, error) {
-	pool, err := newDevicePool()
-	if err != nil {
-		return cost{}, err
-	}
-	pair, err := timeThreads(ctx, c.Threads, quick, func(_, ops int) error {
-		for range ops {
-			b, err := pool.Alloc(int(c.Size))
-			if err != nil {
-				return err
-			}
-			b.Free()
-		}
-		return nil
-	})
-	return pair, errors.Join(err, pool.Close())
+	}, err
 }

@@ -7,7 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"syscall"
 	"time"
+
+	"github.com/pinpool/pinpool/transport"
 )
 
 const (
@@ -24,8 +27,18 @@ type session struct {
 	leader bool
 }
 
-// lead runs plan against a peer that calls follow, and reports each result.
-func lead(ctx context.Context, conn Conn, link Link, plan Plan, report func(SendResult) error) error {
+// lead runs plan against the peer that calls follow at the other end of link, and reports each result.
+// For as long as patience lasts, it waits for that peer to listen.
+func lead(ctx context.Context, link Link, plan Plan, patience time.Duration, report func(SendResult) error) error {
+	conn, err := link.Dial(ctx)
+	for start := time.Now(); errors.Is(err, syscall.ECONNREFUSED) && time.Since(start) < patience; {
+		time.Sleep(100 * time.Millisecond)
+		conn, err = link.Dial(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
 	s := session{conn: conn, link: link, plan: plan, leader: true}
 	if err := s.tell(ctx, plan); err != nil {
 		return err
@@ -59,87 +72,80 @@ func (s *session) run(ctx context.Context, report func(SendResult) error) error 
 }
 
 func (s *session) runCase(ctx context.Context, c Case) (r SendResult, err error) {
-	e, err := newEndpoint(s.conn, c, s.leader, s.plan.Verify, s.link.Push)
-	if err != nil {
+	single := shape{count: 1, size: int(c.Size), touch: c.Touch}
+	stream, largest := c.largestShape(false), c.largestShape(s.plan.Verify)
+	e := &endpoint{conn: s.conn, leader: s.leader, persistent: c.Mode == Persistent}
+	defer func() { err = errors.Join(err, e.out.free(), e.in.free()) }()
+	if err := e.allocate(c.Buffer, largest.bufferSize(), s.link.Push); err != nil {
 		return r, err
 	}
-	defer func() { err = errors.Join(err, e.free()) }()
 	if s.plan.Verify {
-		if err := verify(ctx, e); err != nil {
+		if err := e.verify(ctx, single, largest); err != nil {
 			return r, err
 		}
 	}
+	roundTrip, _, err := s.measure(ctx, e, single)
+	if err != nil {
+		return r, err
+	}
+	perWindow, status, err := s.measure(ctx, e, stream)
+	if err != nil {
+		return r, err
+	}
 
-	r = SendResult{Case: c, Transport: s.link.Transport, Push: s.link.Push}
-	roundTrip, _, err := s.measure(ctx, e, shape{count: 1})
-	if err != nil {
-		return r, err
-	}
-	stream := shape{count: window}
-	if c.Touch {
-		stream = shape{count: e.slots, apart: true}
-	}
-	perWindow, data, err := s.measure(ctx, e, stream)
-	if err != nil {
-		return r, err
-	}
 	if !s.leader {
-		// This also tells the leader that the bytes were right.
-		r.describe(data)
-		r.RecvNode = e.in.node().String()
-		return r, s.tell(ctx, r)
+		r = SendResult{Case: c, Transport: s.link.Transport, Push: s.link.Push, RecvNode: e.in.node().String()}
+		r.noteReceiver(status)
+		return r, s.tell(ctx, r) // This also tells the leader that the bytes were right.
 	}
-	if err := s.hear(ctx, &r); err != nil {
-		return r, err
-	}
-	r.describe(data)
+	err = s.hear(ctx, &r)
+	r.noteSender(status)
 	r.Node = e.out.node().String()
 	r.LatencyNS = tenths(roundTrip * 1e9 / 2)
 	r.BytesPerSecond = math.Round(float64(c.Size) * float64(stream.count) / perWindow)
-	return r, nil
+	return r, err
 }
 
-// describe adds what one end knows of the way that the messages of f took.
-func (r *SendResult) describe(f *flow) {
-	if r.Transport == UnixSocket {
+func (r *SendResult) noteReceiver(status transport.Status) {
+	if r.Path, r.Pushed = status.Path.String(), status.Pushed; r.Transport == UnixSocket {
 		r.Path = "socket"
-		return
 	}
-	if !f.sending {
-		r.Path = f.status.Path.String()
-	}
-	r.Pushed = r.Pushed || f.status.Pushed
-	if f.status.Fallback != nil {
-		r.Fallback = f.status.Fallback.Error()
+	// Only the end that chose a fallback has its cause; the other's error wraps nothing, and points to that end.
+	switch status.Fallback.(type) { //nolint:errorlint // The question is whether this very error wraps any.
+	case interface{ Unwrap() error }, interface{ Unwrap() []error }:
+		r.Fallback = status.Fallback.Error()
 	}
 }
 
-func verify(ctx context.Context, e *endpoint) error {
-	defer func(touch bool) { e.Touch = touch }(e.Touch)
-	e.Touch = false // It would paint over the contents.
-	for _, s := range []shape{{count: 1}, {count: e.slots, apart: true}} {
-		err := e.with(s, func(x *exchange) (err error) {
-			for i := 0; i < verifyRounds && err == nil; i++ {
+func (r *SendResult) noteSender(status transport.Status) {
+	if r.Pushed = r.Pushed || status.Pushed; r.Fallback == "" && status.Fallback != nil {
+		r.Fallback = status.Fallback.Error()
+	}
+}
+
+// verify checks every message of a few rounds of each shape.
+func (e *endpoint) verify(ctx context.Context, shapes ...shape) (err error) {
+	for i := 0; i < len(shapes) && err == nil; i++ {
+		shapes[i].touch = false // It would paint over the contents.
+		err = e.withExchange(shapes[i], func(x exchange) (err error) {
+			for round := 0; round < verifyRounds && err == nil; round++ {
 				err = x.checked(func() error { return x.run(ctx, 1) })
 			}
 			return err
 		})
-		if err != nil {
-			return err
-		}
 	}
-	return nil
+	return err
 }
 
-// measure returns the seconds that a round takes, if this is the leader, and the flow of the leader's messages.
-func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds float64, data *flow, err error) {
-	err = e.with(sh, func(x *exchange) error {
-		data = x.first
+// measure returns the seconds that a round takes, if this is the leader, and the status of the leader's last message.
+func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds float64, last transport.Status, err error) {
+	err = e.withExchange(sh, func(x exchange) error {
+		defer func() { last = x.request.status }()
 		return x.checked(func() (err error) {
 			if !s.leader {
 				return s.followBatches(ctx, x)
 			}
-			seconds, err = s.plan.timeRounds(e.Size, sh.count, func(rounds int) (float64, error) {
+			seconds, err = s.plan.timeRounds(Size(sh.size), sh.count, func(rounds int) (float64, error) {
 				return s.leadBatch(ctx, x, rounds)
 			})
 			if err != nil {
@@ -148,7 +154,7 @@ func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds f
 			return s.sendNumber(ctx, 0)
 		})
 	})
-	return seconds, data, err
+	return seconds, last, err
 }
 
 // timeRounds returns the median seconds of a round of count messages. batch runs rounds and returns their time.
@@ -193,7 +199,7 @@ func (p Plan) timeRounds(size Size, count int, batch func(rounds int) (seconds f
 }
 
 // leadBatch meets the follower, as at a barrier, and then times rounds.
-func (s *session) leadBatch(ctx context.Context, x *exchange, rounds int) (seconds float64, err error) {
+func (s *session) leadBatch(ctx context.Context, x exchange, rounds int) (seconds float64, err error) {
 	if err := s.sendNumber(ctx, rounds); err != nil {
 		return 0, err
 	}
@@ -205,7 +211,7 @@ func (s *session) leadBatch(ctx context.Context, x *exchange, rounds int) (secon
 	return time.Since(start).Seconds(), err
 }
 
-func (s *session) followBatches(ctx context.Context, x *exchange) error {
+func (s *session) followBatches(ctx context.Context, x exchange) error {
 	for {
 		rounds, err := s.recvNumber(ctx)
 		if err != nil || rounds == 0 {

@@ -53,7 +53,7 @@ const width, height, margin = 800, 330, 10
 // Save draws the chart in an SVG file.
 func (c *Chart) Save(path string) error {
 	if len(c.lines) == 0 {
-		return errors.New("there is nothing to plot")
+		return errors.New("there is nothing to plot; measure a size above 0")
 	}
 	latency, latencyErr := c.panel("Latency, µs (lower is better)", func(r bench.SendResult) float64 { return r.LatencyNS / 1e3 })
 	bandwidth, bandwidthErr := c.panel("Bandwidth, GB/s (higher is better)", func(r bench.SendResult) float64 { return r.BytesPerSecond / 1e9 })
