@@ -92,3 +92,10 @@ func TestLimitsOfVersion1(t *testing.T) {
 		Limit{"/pod/1/a", "memory.memsw.limit_in_bytes", 600, 400}, Limit{"/pod/1", "hierarchical_memory_limit", 1000, 600})
 	wantLimits(t, g.HugePageLimits, Limit{"/pod/1", "hugetlb.2MB.limit_in_bytes", 4, 2})
 }
+
+func TestLaggingAncestorHasTheCachesOfItsDescendant(t *testing.T) {
+	dir, _ := tree(t, map[string]string{
+		"memory.max": "1000", "memory.current": "900", "memory.stat": "inactive_file 0", "a/memory.stat": "inactive_file 800",
+	})
+	wantLimits(t, Group{"/a", dir + "/a", false, dir}.MemoryLimits, Limit{"/", "memory.max", 1000, 100})
+}

@@ -51,18 +51,23 @@ func (g Group) MemoryLimits() (Limits, error) {
 	}
 	var r reader
 	for g := range g.lineage() {
-		own := len(r.limits)
 		r.addCounters(g, counters)
 		if g.V1 && g.Dir == g.mount && g.Path != "/" {
 			// Version 1 tells of the ancestors that a container cannot see, though not of what else they hold.
 			const setting = "hierarchical_memory_limit"
 			r.add(g, setting, r.sum(g, "memory.stat", setting), counters[0].usage)
 		}
-		if len(r.limits) > own {
-			caches := r.caches(g)
-			for i := own; i < len(r.limits); i++ {
-				r.limits[i].Used = max(r.limits[i].Used-caches, 0)
-			}
+	}
+	// The kernel updates memory.stat lazily, and an ancestor's can lag by seconds while a descendant's is overdue.
+	// So read from below, and trust that an ancestor has at least the caches of its descendant.
+	rest, caches := r.limits, int64(0)
+	for g := range g.lineage() {
+		if len(rest) == 0 {
+			break
+		}
+		caches = max(caches, r.caches(g))
+		for ; len(rest) > 0 && rest[0].Cgroup == g.Path; rest = rest[1:] {
+			rest[0].Used = max(rest[0].Used-caches, 0)
 		}
 	}
 	return r.limits, r.err
