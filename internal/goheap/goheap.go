@@ -1,12 +1,25 @@
 // Package goheap tells the memory of a Go program's heap and executable from
 // other memory.
+//
+// It asks the runtime in ways that a release of Go may change, so it checks the
+// answers at start-up. See [Err].
 package goheap
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/pinpool/pinpool/internal/procmap"
+)
 
 // Contains reports whether b begins in an object on the Go heap. It makes b
 // escape, so b is never on a stack.
+//
+// If the runtime cannot be asked, it reports whether b may be there. Then it is true
+// for all private memory without a file, and wherever the kernel will not say.
 func Contains(b []byte) bool {
+	if !trusted.findsObjects {
+		return mayBeHeap(Address(b))
+	}
 	base, _, _ := findObject(Address(b), 0, 0)
 	return base != 0
 }
@@ -29,21 +42,35 @@ func Address(b []byte) uintptr {
 }
 
 // Object returns the address of the heap object that p points into, and an
-// upper bound on its size. Both are 0 if p points elsewhere.
+// upper bound on its size. Both are 0 if p points elsewhere, or [Err] is not nil.
 func Object(p *byte) (base, size uintptr) {
-	base, s, index := findObject(uintptr(unsafe.Pointer(p)), 0, 0)
-	switch {
-	case base == 0:
+	if trusted.err != nil {
 		return 0, 0
-	case index > 0:
-		return base, (base - s.start) / index
 	}
-	return base, s.pages * spanPageSize
+	base, s, index := findObject(uintptr(unsafe.Pointer(p)), 0, 0)
+	if base == 0 {
+		return 0, 0
+	}
+	return base, s.objectSize(base, index)
 }
 
 // Manages reports whether the runtime has ever used addr for objects or stacks.
-// Unlike the other functions, it is safe for any address.
-func Manages(addr uintptr) bool { return !notInHeap(addr) }
+// Unlike the other functions, it is safe for any address. If the runtime cannot
+// be asked, it errs as [Contains] does.
+func Manages(addr uintptr) bool {
+	if !trusted.findsObjects {
+		return mayBeHeap(addr)
+	}
+	return !notInHeap(addr)
+}
+
+func mayBeHeap(addr uintptr) bool {
+	if _, _, executable := Segment(addr); executable || addr == 0 {
+		return false
+	}
+	m, err := procmap.Stat(addr)
+	return err != nil || !m.Shared && m.Inode == 0
+}
 
 // span is the beginning of runtime.mspan.
 type span struct {
@@ -52,6 +79,14 @@ type span struct {
 }
 
 const spanPageSize = 8192
+
+// objectSize counts the whole span for its first object, which may be the only one.
+func (s *span) objectSize(base, index uintptr) uintptr {
+	if index > 0 {
+		return (base - s.start) / index
+	}
+	return s.pages * spanPageSize
+}
 
 // findObject ends the process if p lies in the heap but in no live span.
 //
