@@ -155,13 +155,18 @@ func (m *mapsFile) query(addr uintptr) (Entry, error) {
 	if !m.hasIoctl {
 		return m.queryText(addr)
 	}
+	e, err := m.queryIoctl(addr, 0)
+	if errors.Is(err, unix.ENAMETOOLONG) {
+		return m.queryText(addr)
+	}
+	return e, err
+}
+
+func (m *mapsFile) queryIoctl(addr uintptr, flags uint64) (Entry, error) {
 	name := nameBuffers.Get().(*[unix.PathMax]byte)
 	defer nameBuffers.Put(name)
-	req := request{addr: uint64(addr), name: name, nameSize: unix.PathMax}
-	switch err := m.ioctl(&req); {
-	case errors.Is(err, unix.ENAMETOOLONG):
-		return m.queryText(addr)
-	case err != nil:
+	req := request{addr: uint64(addr), flags: flags, name: name, nameSize: unix.PathMax}
+	if err := m.ioctl(&req); err != nil {
 		return Entry{}, err
 	}
 	e := Entry{Area: req.area(), PageSize: int(req.pageSize)}

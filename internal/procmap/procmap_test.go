@@ -4,8 +4,11 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"runtime"
+	"slices"
 	"sync"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -122,6 +125,55 @@ func BenchmarkStat(b *testing.B) {
 	for b.Loop() {
 		if _, err := Stat(addr); err != nil {
 			b.Fatal(err)
+		}
+	}
+}
+
+func TestWalks(t *testing.T) {
+	bothWays(t, func(t *testing.T, m *mapsFile) {
+		first, size := stripes(t, 21)
+		nth := func(i uintptr) uintptr { return first + i*size }
+		var visited []uintptr
+		err := m.walk(nth(2), func(e Entry) uintptr {
+			if visited = append(visited, e.Start); len(visited) == 3 {
+				return 0
+			}
+			return e.End + size
+		})
+		if want := []uintptr{nth(2), nth(4), nth(6)}; err != nil || !slices.Equal(visited, want) {
+			t.Errorf("visited %#x, want %#x: %v", visited, want, err)
+		}
+		from, to := m.adjoining(nth(10), nth(11), 4, func(e Entry) bool { return e.Start != nth(13) })
+		if from != nth(6) || to != nth(13) {
+			t.Errorf("got %#x-%#x, want %#x-%#x", from, to, nth(6), nth(13))
+		}
+	})
+}
+
+func TestMapsOutliveTheThreadThatOpenedThem(t *testing.T) {
+	var (
+		m      *mapsFile
+		err    error
+		opener = make(chan int)
+	)
+	for thread := os.Getpid(); thread == os.Getpid(); { // the runtime never ends the main thread
+		go func() {
+			runtime.LockOSThread()
+			m, err = openMaps()
+			opener <- unix.Gettid()
+		}()
+		if thread = <-opener; err != nil {
+			t.Fatal(err)
+		}
+		defer unix.Close(m.fd)
+		for thread != os.Getpid() && unix.Tgkill(os.Getpid(), thread, 0) == nil {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	first, _ := stripes(t, 1)
+	for _, m.hasIoctl = range []bool{m.hasIoctl, false} {
+		if a, err := m.stat(first); err != nil || a.Start != first {
+			t.Errorf("with the ioctl %v: got %+v, %v", m.hasIoctl, a, err)
 		}
 	}
 }

@@ -14,7 +14,24 @@ import (
 
 // scan finds the first mapping that ends past addr in the text of the maps file,
 // and stores its name if name is not nil.
-func (m *mapsFile) scan(addr uintptr, name *string) (Area, error) {
+func (m *mapsFile) scan(addr uintptr, name *string) (found Area, err error) {
+	err = m.eachLine(func(a Area, rawName []byte) bool {
+		if found = a; addr < a.End && name != nil {
+			*name = unescape(rawName)
+		}
+		return addr >= a.End
+	})
+	if err != nil {
+		return Area{}, err
+	}
+	return found, nil
+}
+
+func unescape(name []byte) string { return strings.ReplaceAll(string(name), `\012`, "\n") }
+
+// eachLine calls visit for each mapping until it reports false. If it never does,
+// the error is [ErrUnmapped]. It may start again from the first.
+func (m *mapsFile) eachLine(visit func(a Area, name []byte) bool) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var offset int64
@@ -28,20 +45,26 @@ func (m *mapsFile) scan(addr uintptr, name *string) (Area, error) {
 			continue
 		case errors.Is(err, unix.ESRCH):
 			if err := m.reopen(); err != nil {
-				return Area{}, err
+				return err
 			}
 			offset, held = 0, 0
 			continue
 		case err != nil:
-			return Area{}, fmt.Errorf("access: read %s: %w", mapsPath, err)
+			return fmt.Errorf("access: read %s: %w", mapsPath, err)
 		case n == 0:
-			return Area{}, ErrUnmapped
+			return ErrUnmapped
 		}
 		offset += int64(n)
 		text := m.buf[:held+n]
 		whole := bytes.LastIndexByte(text, '\n') + 1
-		if a, done, err := search(text[:whole], addr, name); done {
-			return a, err
+		for line := range bytes.Lines(text[:whole]) {
+			a, name, err := ParseLine(line[:len(line)-1])
+			if err != nil {
+				return fmt.Errorf("access: read %s: %w", mapsPath, err)
+			}
+			if !visit(a, name) {
+				return nil
+			}
 		}
 		held = copy(m.buf, text[whole:])
 	}
@@ -56,23 +79,6 @@ func (m *mapsFile) reopen() error {
 	}
 	defer unix.Close(fd)
 	return os.NewSyscallError("access: dup3", unix.Dup3(fd, m.fd, unix.O_CLOEXEC))
-}
-
-// search looks through whole lines, and is done at the first that ends past addr.
-func search(text []byte, addr uintptr, name *string) (_ Area, done bool, _ error) {
-	for line := range bytes.Lines(text) {
-		a, rawName, err := ParseLine(line[:len(line)-1])
-		switch {
-		case err != nil:
-			return Area{}, true, fmt.Errorf("access: read %s: %w", mapsPath, err)
-		case addr >= a.End:
-			continue
-		case name != nil:
-			*name = strings.ReplaceAll(string(rawName), `\012`, "\n")
-		}
-		return a, true, nil
-	}
-	return Area{}, false, nil
 }
 
 func (m *mapsFile) queryText(addr uintptr) (Entry, error) {

@@ -68,13 +68,12 @@ func (s *source) register(start, end uintptr) error {
 	return s.ioctl("UFFDIO_REGISTER", ioctlRegister, arguments{uint64(start), uint64(end - start), modeWriteProtect})
 }
 
-// unregister stops watching a mapping, if it is ours. Many kernels would also
-// take it from another userfaultfd, but none lets us register such a mapping.
-func (s *source) unregister(start, end uintptr) {
-	if s.register(start, end) == nil {
-		// A failure only leaves events that concern nobody.
-		_ = s.ioctl("UFFDIO_UNREGISTER", ioctlUnregister, arguments{uint64(start), uint64(end - start)})
-	}
+// unregister stops watching [start, end), and reports false if some of it is not
+// ours. Many kernels would also take a mapping from another userfaultfd, but none
+// lets us register such a mapping.
+func (s *source) unregister(start, end uintptr) bool {
+	return s.register(start, end) == nil &&
+		s.ioctl("UFFDIO_UNREGISTER", ioctlUnregister, arguments{uint64(start), uint64(end - start)}) == nil
 }
 
 // quiet reports whether the reader has taken the event of every change so far.

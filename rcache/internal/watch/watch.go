@@ -13,7 +13,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/pinpool/pinpool/internal/procmap"
 	"github.com/pinpool/pinpool/rcache/internal/interval"
 )
 
@@ -46,15 +45,18 @@ type Watcher struct {
 	draining sync.Mutex
 
 	mu      sync.Mutex
-	watches interval.Tree[*Watch]
+	watches interval.Tree[*Watch] // by their mappings
+	covers  interval.Tree[*Watch]
 	refused error // why the watcher can never start
 }
 
-// A Watch is a counted interest in a mapping. The kernel goes on watching
-// every mapping that overlaps one.
+// A Watch is a counted interest in a mapping.
 type Watch struct {
 	watcher *Watcher
-	node    interval.Node[*Watch] // guarded by watcher.mu, like refs
+
+	// These are guarded by watcher.mu.
+	mapping interval.Node[*Watch]
+	cover   interval.Node[*Watch] // with the neighbours; the kernel goes on watching every mapping that overlaps it
 	refs    int
 }
 
@@ -67,20 +69,28 @@ func (w *Watcher) Add(start, end uintptr) (*Watch, error) {
 	if err != nil {
 		return nil, err
 	}
-	watch := w.overlapping(start, end)
+	watch := overlapping(&w.watches, start, end)
 	if watch == nil && w.watches.Len() >= MaxWatches {
 		return nil, ErrLimit
 	}
 	// Even under an old watch, this may be a new mapping.
-	if err := s.register(start, end); err != nil {
+	from, to := withNeighbours(start, end)
+	if err = s.register(from, to); err != nil && (from != start || to != end) {
+		from, to = start, end // a neighbour may have another userfaultfd
+		err = s.register(from, to)
+	}
+	if err != nil {
 		return nil, err
 	}
 	if watch == nil {
 		watch = &Watch{watcher: w}
-		watch.node = interval.Node[*Watch]{Start: start, End: end, Value: watch}
-		w.watches.Insert(&watch.node)
+		watch.mapping = interval.Node[*Watch]{Start: start, End: end, Value: watch}
+		watch.cover = interval.Node[*Watch]{Start: from, End: to, Value: watch}
+		w.watches.Insert(&watch.mapping)
+		w.covers.Insert(&watch.cover)
 	}
-	w.extend(watch, start, end)
+	extend(&w.watches, &watch.mapping, start, end)
+	extend(&w.covers, &watch.cover, from, to)
 	watch.refs++
 	return watch, nil
 }
@@ -103,39 +113,23 @@ func (watch *Watch) Release() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if watch.refs--; watch.refs == 0 {
-		w.watches.Delete(&watch.node)
-		w.abandon(w.source.Load(), watch.node.Start, watch.node.End)
+		w.watches.Delete(&watch.mapping)
+		w.covers.Delete(&watch.cover)
+		w.abandon(w.source.Load(), watch.cover.Start, watch.cover.End)
 	}
 }
 
-// abandon stops watching the mappings that now overlap [start, end). They may
-// have grown or merged since, and one that another watch needs passes to it whole.
-func (w *Watcher) abandon(s *source, start, end uintptr) {
-	for start < end {
-		m, err := procmap.Next(start)
-		if err != nil || m.Start >= end {
-			return
-		}
-		if heir := w.overlapping(m.Start, m.End); heir != nil {
-			w.extend(heir, m.Start, m.End)
-		} else {
-			s.unregister(m.Start, m.End)
-		}
-		start = m.End
-	}
-}
-
-func (w *Watcher) overlapping(start, end uintptr) *Watch {
-	for watch := range w.watches.Overlapping(start, end) {
+func overlapping(t *interval.Tree[*Watch], start, end uintptr) *Watch {
+	for watch := range t.Overlapping(start, end) {
 		return watch
 	}
 	return nil
 }
 
-func (w *Watcher) extend(watch *Watch, start, end uintptr) {
-	if n := &watch.node; start < n.Start || end > n.End {
-		w.watches.Delete(n)
+func extend(t *interval.Tree[*Watch], n *interval.Node[*Watch], start, end uintptr) {
+	if start < n.Start || end > n.End {
+		t.Delete(n)
 		n.Start, n.End = min(n.Start, start), max(n.End, end)
-		w.watches.Insert(n)
+		t.Insert(n)
 	}
 }
