@@ -43,9 +43,9 @@ func allocationOf(r Region) allocation {
 // runtime from giving back any page that it touches. Cache.mu guards it.
 type object struct {
 	passive
-	base, size uintptr
-	entries    int
-	pinner     runtime.Pinner
+	base, size      uintptr
+	entries, queued int32 // all that pin it, and those of them that are in a queue
+	pinner          runtime.Pinner
 }
 
 // watched is anonymous memory.

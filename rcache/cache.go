@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/rcache/internal/hold"
-	"github.com/pinpool/pinpool/rcache/internal/interval"
 )
 
 // A Cache remembers the registrations of one [Registrar]. It is safe for
@@ -20,8 +18,10 @@ import (
 // for the life of the process.
 type Cache[K any] struct {
 	// Lock order: the watcher's, then mu. The registrar is never called under mu.
-	// A hit takes no lock, and of the cache it reads only
-	// holds and index.
+	// It may end the goroutine that calls it, so whatever is taken before an unlock
+	// or a wait is given back by defer.
+	//
+	// A hit takes no lock, and of the cache it reads only holds and index.
 	holds hold.Table
 	index index[K]
 
@@ -29,9 +29,9 @@ type Cache[K any] struct {
 	limits    limits
 
 	mu      sync.Mutex
-	changed sync.Cond                // an entry has stopped registering or leaving
-	tree    interval.Tree[*entry[K]] // every entry that is not gone
-	queue   queue[K]
+	changed sync.Cond  // an entry has stopped registering or leaving
+	entries catalog[K] // every entry that is not gone
+	queues  queues[K]
 	doomed  []*entry[K] // leaving; the next unlock deregisters them
 	pending int         // entries that are registering
 	leaving int         // entries that are leaving
@@ -143,17 +143,14 @@ func (c *Cache[K]) Close() error {
 		return nil
 	}
 	c.closed = true
-	for c.pending > 0 {
-		c.wait()
-	}
-	c.retire(slices.Collect(c.tree.Overlapping(0, ^uintptr(0)))...)
-	for c.leaving > 0 {
-		c.wait()
-	}
 	if c.tidier != nil {
 		c.tidier.Stop()
 	}
-	if n := c.tree.Len(); n > 0 {
+	c.retire(c.entries.overlapping(everywhere)...)
+	for c.pending+c.leaving > 0 {
+		c.wait()
+	}
+	if n := c.entries.len(); n > 0 {
 		return errors.Join(c.failure, fmt.Errorf("%w: %d stay registered until their handles are released", ErrInUse, n))
 	}
 	process.remove(c)

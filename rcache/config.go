@@ -27,6 +27,13 @@ type Config struct {
 	// is dead when Release returns. Otherwise a peer that was once given a key can
 	// use it for as long as the entry is cached.
 	NoRemoteReuse bool
+
+	// WholeDeclared makes a miss in memory given to [Declare], such as a pool's
+	// chunk, register all of that range, so that its other parts hit. The rights are
+	// only those asked for. Remote rights are never widened: acquire the whole buffer
+	// once to give them. If the range is refused, or held entries leave no room for
+	// it, only the request is registered.
+	WholeDeclared bool
 }
 
 const (

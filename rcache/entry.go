@@ -14,8 +14,8 @@ import (
 type state uint8
 
 const (
-	registering state = iota // in the tree, so that changes reach it and other misses wait for it
-	cached                   // open to hits; in the index and the queue
+	registering state = iota // in a tree, so that changes reach it and other misses wait for it
+	cached                   // open to hits; in the index, and in a queue unless it is parked
 	retired                  // serves only those who hold it
 	leaving                  // being deregistered
 	gone
@@ -56,7 +56,7 @@ type entry[K any] struct {
 	stale  bool  // guarded by Cache.mu
 	node   int16 // numa.Node
 	key    K
-	span   interval.Node[*entry[K]] // its links are guarded by Cache.mu
+	span   interval.Node[*entry[K]] // its links, and the turn in its tag, are guarded by Cache.mu
 
 	older, newer *entry[K] // the queue's links; guarded by Cache.mu
 	anchor       anchor    // nil if nothing vouches for the pages
@@ -82,36 +82,4 @@ func (e *entry[K]) allocation() allocation {
 func (e *entry[K]) region() Region {
 	a := e.allocation()
 	return Region{e.bytes(), a.device, a.id}
-}
-
-// A queue is a ring of the cached entries, in the order in which eviction looks at them.
-type queue[K any] struct {
-	oldest *entry[K]
-	len    int
-}
-
-func (q *queue[K]) push(e *entry[K]) {
-	if q.len++; q.oldest == nil {
-		q.oldest, e.older, e.newer = e, e, e
-		return
-	}
-	e.older, e.newer = q.oldest.older, q.oldest
-	e.older.newer, e.newer.older = e, e
-}
-
-func (q *queue[K]) remove(e *entry[K]) {
-	if q.len--; q.len == 0 {
-		q.oldest = nil
-	} else if q.oldest == e {
-		q.oldest = e.newer
-	}
-	e.older.newer, e.newer.older = e.newer, e.older
-	e.older, e.newer = nil, nil
-}
-
-// rotate returns the oldest entry and makes it the newest.
-func (q *queue[K]) rotate() *entry[K] {
-	e := q.oldest
-	q.oldest = e.newer
-	return e
 }

@@ -87,7 +87,7 @@ func (h *Handle[K]) Release() {
 		return
 	}
 	*h = Handle[K]{}
-	if (ticket.DropSlot() || ticket.DropSpare(&e.holds)) && !e.holds.IsOpen() {
+	if (ticket.DropSlot() || ticket.DropSpare(&e.holds)) && e.holds.MustTell() {
 		c.settle(e)
 	}
 }

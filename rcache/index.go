@@ -18,6 +18,7 @@ import (
 type index[K any] struct {
 	table   atomic.Pointer[table[K]]
 	entries [64]int32 // by level
+	len     int
 }
 
 // A table is replaced when a field has to change.
@@ -60,22 +61,32 @@ func (x *index[K]) find(r Range, flags access.Flags) *entry[K] {
 
 func (e *entry[K]) level() uint { return uint(bits.Len64(uint64(e.size() - 1))) }
 
-// add indexes e, which is in q with all other indexed entries.
-func (x *index[K]) add(e *entry[K], q *queue[K]) {
+func (x *index[K]) add(e *entry[K]) {
+	x.len++
 	if x.entries[e.level()]++; x.entries[e.level()] == 1 {
 		x.listLevels()
 	}
 	t := x.table.Load()
-	if 2*q.len <= len(t.chains) {
-		t.link(e)
-		return
+	if 2*x.len > len(t.chains) {
+		// Lookups in the old table stray into the new chains meanwhile, and at worst miss.
+		linked := t.linked()
+		t = newTable[K](2*len(t.chains), t.levels)
+		for _, old := range linked {
+			t.link(old)
+		}
+		x.table.Store(t)
 	}
-	// Lookups in the old table stray into the new chains meanwhile, and at worst miss.
-	t = newTable[K](2*len(t.chains), t.levels)
-	for range q.len {
-		t.link(q.rotate())
+	t.link(e)
+}
+
+// linked lists an entry once for each chain that it is in.
+func (t *table[K]) linked() (entries []*entry[K]) {
+	for i := range t.chains {
+		for e := t.chains[i].Load(); e != nil; e = e.chain[i&1].Load() {
+			entries = append(entries, e)
+		}
 	}
-	x.table.Store(t)
+	return entries
 }
 
 func (x *index[K]) listLevels() {
@@ -101,6 +112,7 @@ func (t *table[K]) link(e *entry[K]) {
 }
 
 func (x *index[K]) remove(e *entry[K]) {
+	x.len--
 	level := e.level()
 	for cell := e.span.Start >> level; cell <= (e.span.End-1)>>level; cell++ {
 		if link, _ := x.table.Load().linkTo(e, cell); link.Load() == e {

@@ -27,7 +27,6 @@ func TestEntryFillsTwoCacheLines(t *testing.T) {
 func TestIndexFindsExactlyItsEntries(t *testing.T) {
 	var (
 		x       index[int]
-		q       queue[int]
 		entries []*entry[int]
 		random  = rand.New(rand.NewPCG(1, 2))
 	)
@@ -36,8 +35,7 @@ func TestIndexFindsExactlyItsEntries(t *testing.T) {
 		e := &entry[int]{rights: rightsOf(access.ReadOnly)}
 		e.span.Start, e.span.End = addr, addr+1+uintptr(random.IntN(1<<random.IntN(30)))
 		addr, entries = e.span.End, append(entries, e)
-		q.push(e)
-		x.add(e, &q)
+		x.add(e)
 	}
 	for i := 0; i < len(entries); i += 2 {
 		x.remove(entries[i])

@@ -29,6 +29,8 @@ func (c *Cache[K]) miss(req request) (Handle[K], error) {
 	}
 	req.flags = req.flags.Normalize()
 	watcher.Poll() // what is dead should go before anything is evicted
+	var made Handle[K]
+	defer made.Release() // unless it has been handed over
 	for widen := true; ; {
 		e, err := c.lookUp(req)
 		if err != nil {
@@ -43,12 +45,14 @@ func (c *Cache[K]) miss(req request) (Handle[K], error) {
 		if e != nil && !e.holds.IsOpen() {
 			continue
 		}
-		h, widened, err := c.create(req, widen)
-		switch {
-		case widened && (err != nil || h.Stale()): // perhaps only for bytes that nobody asked for
-			h.Release()
+		switch widened, err := c.create(req, widen, &made); {
+		case errors.Is(err, errRetry):
+		case widened && (err != nil || made.Stale()): // perhaps only for bytes that nobody asked for
+			made.Release()
 			widen = false
-		case !errors.Is(err, errRetry):
+		default:
+			h := made
+			made = Handle[K]{}
 			return h, err
 		}
 	}
@@ -75,8 +79,8 @@ func (c *Cache[K]) lookUp(req request) (*entry[K], error) {
 
 // covering returns an entry that serves req or is about to. c.mu is held.
 func (c *Cache[K]) covering(req request) (found *entry[K]) {
-	for e := range c.tree.Containing(req.Addr, req.End()) {
-		if e.state > cached || e.reason != 0 || !e.rights.serve(req.flags) || e.allocation() != allocationOf(req.Region) {
+	for e := range c.entries.reusable.Containing(req.Addr, req.End()) {
+		if !e.rights.serve(req.flags) || e.allocation() != allocationOf(req.Region) {
 			continue
 		}
 		if found = e; e.state == cached {
@@ -86,33 +90,48 @@ func (c *Cache[K]) covering(req request) (found *entry[K]) {
 	return found
 }
 
-// create registers a new entry for req. With widen it may take in the entries
-// that it overlaps, and reports whether it tried.
-func (c *Cache[K]) create(req request, widen bool) (h Handle[K], widened bool, err error) {
-	s, err := c.survey(req)
+// create registers a new entry for req, and sets h. With widen the entry may
+// cover more than req's pages, and create reports whether it tried that.
+func (c *Cache[K]) create(req request, widen bool, h *Handle[K]) (widened bool, err error) {
+	var s site
+	defer s.dropAnchor() // unless an entry has taken it
+	if err := c.survey(req, &s); err != nil {
+		return false, err
+	}
+	least := s.pages
+	if req.flags.Remote() != 0 || !c.limits.fits(least) {
+		least = req.Range
+	}
+	want := least
+	if widen && c.limits.WholeDeclared && req.flags.Remote() == 0 {
+		want = c.wholeDeclared(&s, least)
+	}
+	e, err := c.reserve(req, &s, want, widen)
 	if err != nil {
-		return Handle[K]{}, false, err
+		return want != least, err
 	}
-	want := s.pages
-	if req.flags.Remote() != 0 || !c.limits.fits(want) {
-		want = req.Range
-	}
-	c.mu.Lock()
-	e, err := c.reserve(req, s, want, widen)
-	c.unlock()
-	if err != nil {
-		if s.anchor != nil {
-			s.anchor.release()
-		}
-		return Handle[K]{}, false, err
-	}
-	widened = e.bytes() != want
-	h, err = c.fill(e, req, widened)
-	return h, widened, err
+	widened = e.bytes() != least
+	return widened, c.fill(e, req, widened, h)
 }
 
-// reserve makes room for an entry that covers want, and puts it in the tree. c.mu is held.
-func (c *Cache[K]) reserve(req request, s site, want Range, widen bool) (*entry[K], error) {
+// wholeDeclared returns the declared range around r, or else r. One that is longer
+// than the registrar takes is cut into pieces of that length.
+func (c *Cache[K]) wholeDeclared(s *site, r Range) Range {
+	if _, ok := s.anchor.(*declaration); !ok {
+		return r
+	}
+	longest := uintptr(c.limits.maxRange)
+	before := (r.Addr - s.bounds.Addr) / longest * longest
+	if whole := (Range{s.bounds.Addr + before, min(longest, s.bounds.Len-before)}); whole.Contains(r) && c.limits.fits(whole) {
+		return whole
+	}
+	return r
+}
+
+// reserve makes room for an entry that covers want, and gives it the anchor of s.
+func (c *Cache[K]) reserve(req request, s *site, want Range, widen bool) (*entry[K], error) {
+	c.mu.Lock()
+	defer c.unlock()
 	if err := c.refusals.recall(s.anchor, req); err != nil {
 		return nil, err
 	}
@@ -126,31 +145,41 @@ func (c *Cache[K]) reserve(req request, s site, want Range, widen bool) (*entry[
 		if s.reason == 0 && c.covering(req) != nil {
 			return nil, errRetry
 		}
-		ready, err := c.makeRoom(req.Device, &s, want)
+		ready, err := c.makeRoom(req.Device, s, want)
 		if err != nil {
 			return nil, err
 		}
-		if ready {
+		if ready && len(c.doomed) == 0 { // no registrar may run between here and fill
 			break
 		}
 	}
 	e := &entry[K]{rights: rightsOf(req.flags), memory: s.memory, reason: s.reason, anchor: c.pin(s, req.first)}
+	s.anchor = nil
 	if widen && s.reason == 0 {
 		want = c.widen(e, want, s.bounds)
 	}
 	e.span = interval.Node[*entry[K]]{Start: want.Addr, End: want.End(), Value: e}
-	c.tree.Insert(&e.span)
+	c.entries.add(e)
 	c.stats.Bytes += e.size()
 	c.pending++
 	return e, nil
 }
 
 func (c *Cache[K]) endOtherAllocations(r Region) {
-	for e := range c.tree.Overlapping(r.Addr, r.End()) {
-		if a := e.allocation(); a.device == r.Device && a.id != r.AllocationID && a.id != 0 && r.AllocationID != 0 {
-			c.invalidate(e)
+	if r.AllocationID == 0 {
+		return
+	}
+	var others []*entry[K]
+	for e := range c.entries.each(r.Range) {
+		a := e.allocation()
+		if a == allocationOf(r) && !e.stale && e.state.live() && e.covers(r.Range) {
+			break // its own miss has ended the others
+		}
+		if a.device == r.Device && a.id != r.AllocationID && a.id != 0 {
+			others = append(others, e)
 		}
 	}
+	c.invalidate(others...)
 }
 
 // A merged entry is at most maxGrowth times as long as the request, or
@@ -167,7 +196,7 @@ func (c *Cache[K]) widen(e *entry[K], want, bounds Range) Range {
 	room := uintptr(min(c.limits.maxRange, c.limits.MaxBytes-c.stats.Bytes))
 	longest := min(room, max(maxGrowth*want.Len, smallMerge))
 	wide := want
-	for o := range c.tree.Overlapping(want.Addr, want.End()) {
+	for o := range c.entries.reusable.Overlapping(want.Addr, want.End()) {
 		if both := wide.union(o.bytes()); e.mergesWith(o) && both.Len <= longest && bounds.Contains(both) {
 			wide = both
 		}
@@ -179,31 +208,31 @@ func (e *entry[K]) mergesWith(o *entry[K]) bool {
 	return o.state == cached && o.rights == e.rights && o.anchor == e.anchor
 }
 
-// fill registers the reserved entry e, or takes it out again.
-func (c *Cache[K]) fill(e *entry[K], req request, widened bool) (h Handle[K], err error) {
-	defer func() { // also after a panic in the registrar, which must not strand those who wait
+// fill registers the reserved entry e and sets h, or takes e out again.
+func (c *Cache[K]) fill(e *entry[K], req request, widened bool, h *Handle[K]) error {
+	defer func() { // also after a panic or Goexit in the registrar, which must not strand those who wait
 		if h.entry == nil {
 			c.forget(e, nil)
 		}
 	}()
 	if err := c.register(e, !widened); err != nil {
-		return Handle[K]{}, c.explain(e, req, err)
+		return c.explain(e, req, err)
 	}
 	e.node = int16(numa.Unknown)
 	if e.memory != MemoryDevice {
 		e.node = int16(numa.NodeOfRange(e.span.Start, e.bytes().Len))
 	}
-	// An undeclare that came before e was in the tree has not reached it.
+	// An undeclare that came before e was reserved has not reached it.
 	intact := e.memory == MemorySharedFile || e.anchor == nil || e.anchor.intact(e.bytes())
-	ticket := e.holds.Count(req.first)
+	*h = Handle[K]{c, e, e.holds.Count(req.first)}
 
 	c.mu.Lock()
+	defer c.unlock()
 	if !intact {
 		c.invalidate(e)
 	}
 	c.publish(e)
-	c.unlock()
-	return Handle[K]{c, e, ticket}, nil
+	return nil
 }
 
 // publish ends e's registering. c.mu is held.
@@ -211,12 +240,12 @@ func (c *Cache[K]) publish(e *entry[K]) {
 	c.pending--
 	c.changed.Broadcast()
 	c.stats.registered(e.size(), e.flags(), numa.Node(e.node), e.reason)
-	if e.stale || e.reason != 0 {
-		e.state = retired
+	if e.stale || e.reason != 0 || c.closed {
+		c.entries.retire(e)
 		return
 	}
 	var replaced []*entry[K]
-	for o := range c.tree.Overlapping(e.span.Start, e.span.End) {
+	for o := range c.entries.reusable.Overlapping(e.span.Start, e.span.End) {
 		if e.mergesWith(o) && e.covers(o.bytes()) {
 			replaced = append(replaced, o)
 		}
@@ -225,7 +254,7 @@ func (c *Cache[K]) publish(e *entry[K]) {
 	c.retire(replaced...)
 	e.state = cached
 	e.holds.Open()
-	c.queue.push(e)
-	c.index.add(e, &c.queue)
+	c.queues.push(e)
+	c.index.add(e)
 	c.scheduleTidy(e.memory)
 }

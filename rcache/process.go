@@ -19,9 +19,9 @@ var (
 
 // A member is a cache, whatever its key.
 type member interface {
-	// end applies a change to the entries that overlap r.
+	// end applies a change to the entries that overlap r. It calls no registrar.
 	end(r Range, why change)
-	// reap deregisters the entries that the watcher's changes left idle.
+	// reap deregisters the entries that changes left idle.
 	reap()
 }
 
@@ -82,7 +82,7 @@ func (p *registry) Changed(start, end uintptr) {
 // Settle implements [watch.Listener].
 func (p *registry) Settle() {
 	for _, c := range p.members() {
-		c.reap()
+		defer c.reap() // so that a registrar that ends the goroutine holds up no other cache
 	}
 }
 
@@ -93,6 +93,7 @@ func (p *registry) Settle() {
 func Invalidate(r Range) {
 	r.Len = min(r.Len, ^uintptr(0)-r.Addr)
 	process.announce(r, invalidated)
+	process.Settle()
 }
 
 // A declaration is the anchor of declared memory.
@@ -102,6 +103,8 @@ type declaration struct {
 	prot     access.Prot // what all its mappings allow
 	ended    atomic.Bool
 }
+
+func (d *declaration) bytes() Range { return between(d.span.Start, d.span.End) }
 
 // intact matters to a miss that found d just before it ended.
 func (d *declaration) intact(Range) bool { return !d.ended.Load() }
@@ -127,18 +130,22 @@ func Declare(r Range) (undeclare func(), err error) {
 		d.pageSize = min(d.pageSize, pageSizeOf(m))
 		d.prot &= m.Prot
 	}
+	process.announce(r, declared)
+	process.Settle() // first, since a goroutine that ends here would never undeclare
 	process.mu.Lock()
 	process.declarations.Insert(&d.span)
 	process.mu.Unlock()
-	process.announce(r, declared)
 
-	return sync.OnceFunc(func() {
-		process.mu.Lock()
-		process.declarations.Delete(&d.span)
-		process.mu.Unlock()
-		d.ended.Store(true)
-		Invalidate(r)
-	}), nil
+	var once sync.Once // OnceFunc would turn the end of a goroutine into a panic
+	return func() { once.Do(d.end) }, nil
+}
+
+func (d *declaration) end() {
+	process.mu.Lock()
+	process.declarations.Delete(&d.span)
+	process.mu.Unlock()
+	d.ended.Store(true)
+	Invalidate(d.bytes())
 }
 
 // declarationAt returns the declaration that reaches furthest from addr, or nil.

@@ -24,6 +24,8 @@ func (r Range) Contains(o Range) bool {
 // String returns the address and the length, as in "0x7f000000+4096".
 func (r Range) String() string { return fmt.Sprintf("%#x+%d", r.Addr, r.Len) }
 
+var everywhere = Range{Len: ^uintptr(0)}
+
 func between(start, end uintptr) Range { return Range{start, end - start} }
 
 func (r Range) union(o Range) Range { return between(min(r.Addr, o.Addr), max(r.End(), o.End())) }

@@ -26,19 +26,20 @@ func (c *Cache[K]) register(e *entry[K], retry bool) (err error) {
 		if memlock := MemlockBudget(); memlock > 0 && errors.Is(err, unix.ENOMEM) && e.memory != MemoryDevice {
 			full.Limit, full.Max = LimitMemlock, memlock
 		}
-		c.mu.Lock()
-		again := retry && !full.tooLarge() && attempt < maxAttempts && c.free(bytes, freed)
-		full.Bytes = c.stats.Bytes - e.size()
-		c.unlock()
-		if !again {
+		if !retry || full.tooLarge() || attempt == maxAttempts || !c.free(bytes, freed) {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			full.Bytes = c.stats.Bytes - e.size()
 			return full
 		}
 	}
 }
 
 // free evicts about the given bytes, and reports whether anything was or has
-// been deregistered since the count was freed. c.mu is held.
+// been deregistered since the count was freed.
 func (c *Cache[K]) free(bytes int64, freed uint64) bool {
+	c.mu.Lock()
+	defer c.unlock()
 	evicted := c.evict(c.idle(anyEntry, bytes))
 	for c.leaving > 0 && c.deregistrations.Load() == freed {
 		c.wait()

@@ -33,8 +33,8 @@ type Registrar[K any] interface {
 	Register(r Region, flags access.Flags) (K, error)
 
 	// Deregister is called once for each key, when nobody holds it. The memory may
-	// be unmapped by then. Errors and panics are counted in [Stats], and
-	// [Cache.Close] returns the first.
+	// be unmapped by then. Errors, panics and calls of runtime.Goexit are counted in
+	// [Stats], and [Cache.Close] returns the first.
 	Deregister(key K) error
 }
 

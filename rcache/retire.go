@@ -1,9 +1,9 @@
 package rcache
 
 import (
+	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/rcache/internal/hold"
@@ -12,18 +12,16 @@ import (
 // end implements member.
 func (c *Cache[K]) end(r Range, why change) {
 	c.mu.Lock()
-	entries := slices.Collect(c.tree.Overlapping(r.Addr, r.End()))
+	defer c.mu.Unlock()
+	entries := c.entries.overlapping(r)
 	switch why {
 	case invalidated:
 		c.refusals.forget(r)
 		c.invalidate(entries...)
-		c.unlock()
 	case declared:
 		c.retire(slices.DeleteFunc(entries, func(e *entry[K]) bool { return e.memory.trusted() })...)
-		c.unlock()
 	case remapped:
 		c.invalidate(slices.DeleteFunc(entries, func(e *entry[K]) bool { return !e.memory.watched() || e.anchor == nil })...)
-		c.mu.Unlock() // the watcher's lock is held, so deregistering is left to reap
 	}
 }
 
@@ -49,10 +47,10 @@ func (c *Cache[K]) retire(entries ...*entry[K]) {
 	barrier := false
 	for _, e := range entries {
 		if e.state == cached {
-			e.state = retired
+			c.entries.retire(e)
 			barrier = e.holds.Close() || barrier
 			c.index.remove(e)
-			c.queue.remove(e)
+			c.queues.remove(e)
 		}
 	}
 	if barrier {
@@ -67,11 +65,15 @@ func (c *Cache[K]) retire(entries ...*entry[K]) {
 	}
 }
 
-// settle follows the end of a hold on the closed entry e. If that was the last,
-// e is deregistered when it returns.
+// settle follows the end of a hold on e, which is parked or closed. If it is
+// closed and that was the last hold, e is deregistered when it returns.
 func (c *Cache[K]) settle(e *entry[K]) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if e.state == cached {
+		c.unpark(e)
+		return
+	}
 	for c.retire(e); e.state == leaving; {
 		c.wait()
 	}
@@ -83,20 +85,38 @@ func (c *Cache[K]) unlock() {
 	doomed := c.doomed
 	c.doomed = nil
 	c.mu.Unlock()
-	for _, e := range doomed {
-		c.forget(e, c.deregister(e.key))
+	if len(doomed) > 0 {
+		c.deregisterAll(doomed)
 	}
 }
 
-// deregister turns a panic into an error. It may be running for any caller of
-// the package, and entries that never finish leaving would hang the others.
-func (c *Cache[K]) deregister(key K) (err error) {
+// deregisterAll may be running for any caller of the package, and entries that
+// never finish leaving would hang the others. So it gets through all of them,
+// even if the registrar panics or ends the goroutine.
+func (c *Cache[K]) deregisterAll(doomed []*entry[K]) {
+	defer func() {
+		if len(doomed) > 0 {
+			c.deregisterAll(doomed)
+		}
+	}()
+	for len(doomed) > 0 {
+		e := doomed[0]
+		doomed = doomed[1:]
+		c.deregister(e)
+	}
+}
+
+var errGoexit = errors.New("the registrar ended its goroutine with runtime.Goexit")
+
+func (c *Cache[K]) deregister(e *entry[K]) {
+	err := errGoexit
 	defer func() {
 		if v := recover(); v != nil {
 			err = fmt.Errorf("the registrar panicked: %v", v)
 		}
+		c.forget(e, err)
 	}()
-	return c.registrar.Deregister(key)
+	err = c.registrar.Deregister(e.key)
 }
 
 // wait lets go of c.mu until some entry has moved on, if any is on its way.
@@ -131,59 +151,10 @@ func (c *Cache[K]) forget(e *entry[K], err error) {
 	if o, ok := e.anchor.(*object); ok {
 		c.unpin(o, err != nil)
 	}
-	e.state = gone
-	c.tree.Delete(&e.span)
+	c.entries.remove(e)
 	c.stats.Bytes -= e.size()
 	c.changed.Broadcast()
-	if c.closed && c.tree.Len() == 0 {
+	if c.closed && c.entries.len() == 0 {
 		process.remove(c)
 	}
-}
-
-// Entries of unmapped memory keep its pages, and those of a deleted file its
-// space. So that this does not last in a program that has stopped using the
-// cache, a timer looks for them, a few at a time.
-const (
-	tidyInterval = time.Second
-	tidyChecks   = 64
-	tidySteps    = 4096
-)
-
-// scheduleTidy is called for the memory of a cached entry. c.mu is held.
-func (c *Cache[K]) scheduleTidy(m Memory) {
-	if c.tidier == nil && (m.watched() || m.hasFile()) {
-		c.tidier = time.AfterFunc(tidyInterval, c.tidy)
-	}
-}
-
-func (c *Cache[K]) tidy() {
-	watcher.Poll()
-	for _, e := range c.nextFiles() {
-		c.check(e)
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.queue.len == 0 {
-		c.tidier = nil
-	} else {
-		c.tidier.Reset(tidyInterval)
-	}
-}
-
-// nextFiles returns some cached entries that have files, going round by address.
-func (c *Cache[K]) nextFiles() (found []*entry[K]) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	from, steps := c.tidyFrom, 0
-	c.tidyFrom = 0
-	for e := range c.tree.Overlapping(from, ^uintptr(0)) {
-		if steps++; e.span.Start > from && (steps > tidySteps || len(found) >= tidyChecks) {
-			c.tidyFrom = e.span.Start
-			break
-		}
-		if e.state == cached && e.memory.hasFile() {
-			found = append(found, e)
-		}
-	}
-	return found
 }

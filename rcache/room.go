@@ -22,16 +22,19 @@ func (c *Cache[K]) makeRoom(device Device, s *site, want Range) (ready bool, err
 			return false, err
 		}
 	}
-	bytes, entries := size-(c.limits.MaxBytes-c.stats.Bytes), c.tree.Len()+1-c.limits.MaxEntries
+	bytes, entries := size-(c.limits.MaxBytes-c.stats.Bytes), c.entries.len()+1-c.limits.MaxEntries
 	switch {
 	case bytes <= 0 && entries <= 0:
 		return c.makeHeapRoom(s), nil
 	case c.leaving > 0:
 		return false, nil
 	}
-	victims := c.idle(anyEntry, bytes)
+	var victims []*entry[K]
+	if bytes <= c.queues.bytes {
+		victims = c.idle(anyEntry, bytes)
+	}
 	switch {
-	case entries > len(victims):
+	case entries > c.queues.len:
 		err = c.limitError(LimitEntries, int64(c.limits.MaxEntries), size)
 	case bytes > sizeOf(victims):
 		err = c.limitError(c.limits.bytesLimit, c.limits.MaxBytes, size)
@@ -49,7 +52,7 @@ func (c *Cache[K]) limitError(l Limit, limit, request int64) *LimitError {
 func (c *Cache[K]) clearOverlaps(device Device, want Range) (ready bool, err error) {
 	var victims []*entry[K]
 	ready = true
-	for e := range c.tree.Overlapping(want.Addr, want.End()) {
+	for e := range c.entries.each(want) {
 		if e.allocation().device != device {
 			continue
 		}
@@ -88,7 +91,10 @@ func (c *Cache[K]) makeHeapRoom(s *site) (ready bool) {
 // idleObjects picks idle entries that alone keep the given bytes of Go objects
 // alive, or none if there are not enough.
 func (c *Cache[K]) idleObjects(bytes int64) []*entry[K] {
-	picked := map[*object]int{}
+	if bytes > c.queues.objectBytes {
+		return nil
+	}
+	picked := map[*object]int32{}
 	victims := c.idleUntil(isGoHeap, func(e *entry[K]) bool {
 		o := e.anchor.(*object)
 		if picked[o]++; picked[o] == o.entries {
@@ -107,7 +113,7 @@ func (c *Cache[K]) idleObjects(bytes int64) []*entry[K] {
 
 // pinned returns the cache's own record of the object that o describes, or nil.
 func (c *Cache[K]) pinned(o *object) *object {
-	for e := range c.tree.Overlapping(o.base, o.base+o.size) {
+	for e := range c.entries.onceReusable(Range{o.base, o.size}) {
 		if have, ok := e.anchor.(*object); ok && have.base == o.base {
 			return have
 		}
@@ -116,7 +122,7 @@ func (c *Cache[K]) pinned(o *object) *object {
 }
 
 // pin returns the anchor for a new entry at s. If it is an object, first points into it.
-func (c *Cache[K]) pin(s site, first *byte) anchor {
+func (c *Cache[K]) pin(s *site, first *byte) anchor {
 	o, ok := s.anchor.(*object)
 	if !ok {
 		return s.anchor
@@ -130,7 +136,7 @@ func (c *Cache[K]) pin(s site, first *byte) anchor {
 		o.pinner.Pin(first)
 		c.stats.HeapBytes += int64(o.size)
 	}
-	o.entries++
+	c.queues.recount(o, 1, 0)
 	return o
 }
 
@@ -141,67 +147,8 @@ func (c *Cache[K]) unpin(o *object, failed bool) {
 		process.keep(o)
 		return
 	}
-	if o.entries--; o.entries == 0 {
+	if c.queues.recount(o, -1, 0); o.entries == 0 {
 		o.pinner.Unpin()
 		c.stats.HeapBytes -= int64(o.size)
 	}
-}
-
-func anyEntry(Memory) bool   { return true }
-func isGoHeap(m Memory) bool { return m == MemoryGoHeap }
-
-// idle picks idle entries of the given kinds, at least one and until they make
-// up the given bytes. c.mu is held.
-func (c *Cache[K]) idle(kind func(Memory) bool, bytes int64) []*entry[K] {
-	return c.idleUntil(kind, func(e *entry[K]) bool {
-		bytes -= e.size()
-		return bytes <= 0
-	})
-}
-
-// idleUntil picks idle entries of the given kinds until last reports true for one.
-// It takes the oldest first, but those that had a hit since it last came by only
-// if the rest are not enough.
-func (c *Cache[K]) idleUntil(kind func(Memory) bool, last func(*entry[K]) bool) (picked []*entry[K]) {
-	var spared []*entry[K]
-	enough := func(e *entry[K]) bool {
-		picked = append(picked, e)
-		return last(e)
-	}
-	for range c.queue.len {
-		switch e := c.queue.rotate(); {
-		case !kind(e.memory) || c.holds.Held(&e.holds):
-		case e.holds.ClearUsed():
-			spared = append(spared, e)
-		case enough(e):
-			return picked
-		}
-	}
-	for _, e := range spared {
-		if enough(e) {
-			break
-		}
-	}
-	return picked
-}
-
-func sizeOf[K any](entries []*entry[K]) (bytes int64) {
-	for _, e := range entries {
-		bytes += e.size()
-	}
-	return bytes
-}
-
-// evict retires the victims, and reports whether there were any. c.mu is held.
-func (c *Cache[K]) evict(victims []*entry[K]) bool {
-	c.stats.Evictions += uint64(len(victims))
-	c.retire(victims...)
-	return len(victims) > 0
-}
-
-// evictOne deregisters an idle entry of the given kinds, if there is one.
-func (c *Cache[K]) evictOne(kind func(Memory) bool) bool {
-	c.mu.Lock()
-	defer c.unlock()
-	return c.evict(c.idle(kind, 0))
 }

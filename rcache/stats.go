@@ -1,7 +1,9 @@
 package rcache
 
 import (
+	"cmp"
 	"maps"
+	"slices"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/numa"
@@ -56,7 +58,7 @@ func (c *Cache[K]) Stats() Stats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	s := c.stats
-	s.Hits, s.Deregistrations, s.Entries = c.holds.Takes(), c.deregistrations.Load(), c.tree.Len()
+	s.Hits, s.Deregistrations, s.Entries = c.holds.Takes(), c.deregistrations.Load(), c.entries.len()
 	s.Uncached, s.BytesByNode, s.BytesByFlags = maps.Clone(s.Uncached), maps.Clone(s.BytesByNode), maps.Clone(s.BytesByFlags)
 	return s
 }
@@ -77,11 +79,12 @@ func (c *Cache[K]) Snapshot() []Entry {
 	watcher.Sync()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	list := make([]Entry, 0, c.tree.Len())
-	for e := range c.tree.Overlapping(0, ^uintptr(0)) {
+	list := make([]Entry, 0, c.entries.len())
+	for _, e := range c.entries.overlapping(everywhere) {
 		if e.state.live() {
 			list = append(list, Entry{e.region(), e.flags(), e.memory, numa.Node(e.node), e.reason, c.holds.Held(&e.holds), e.stale})
 		}
 	}
+	slices.SortStableFunc(list, func(a, b Entry) int { return cmp.Compare(a.Region.Addr, b.Region.Addr) })
 	return list
 }

@@ -39,21 +39,28 @@ type site struct {
 	anchor anchor
 }
 
+func (s *site) dropAnchor() {
+	if s.anchor != nil {
+		s.anchor.release()
+		s.anchor = nil
+	}
+}
+
 // A part is a site that may still need an anchor for its mapping.
 type part struct {
 	site
 	mapping access.Mapping
 }
 
-// survey finds out what the request's memory is, and anchors it. Watching
+// survey finds out what the request's memory is, and anchors it in s. Watching
 // starts and stamps are taken here, before any page is pinned.
-func (c *Cache[K]) survey(req request) (site, error) {
+func (c *Cache[K]) survey(req request, s *site) error {
 	var one [1]part
 	parts, err := req.divide(one[:0])
 	if err != nil {
-		return site{}, err
+		return err
 	}
-	s := parts[0].site
+	*s = parts[0].site
 	for _, p := range parts[1:] {
 		s.pages, s.bounds = s.pages.union(p.pages), Range{}
 		if p.memory != s.memory {
@@ -62,25 +69,25 @@ func (c *Cache[K]) survey(req request) (site, error) {
 	}
 	if a, ok := c.registrar.(Admitter); ok {
 		if err := a.Admit(req.Region, req.flags, s.memory); err != nil {
-			return site{}, err
+			return err
 		}
 	}
-	s.anchor, s.reason = c.anchorAll(parts, req.flags)
+	c.anchorAll(s, parts, req.flags)
 	// Events from an earlier mapping at this address must not end the new entry.
 	if s.anchor != nil && s.memory.watched() && !watcher.Sync() {
-		s.anchor.release()
-		s.anchor, s.reason = nil, ReasonWatcherBusy
+		s.dropAnchor()
+		s.reason = ReasonWatcherBusy
 	}
 	if c.limits.NoRemoteReuse && req.flags.Remote() != 0 {
 		s.reason = ReasonNoRemoteReuse
 	}
-	return s, nil
+	return nil
 }
 
 // divide appends the parts of the request's range to parts.
 func (req request) divide(parts []part) ([]part, error) {
 	if req.Device != Host {
-		s := site{pages: req.Range, bounds: Range{Len: ^uintptr(0)}, memory: MemoryDevice, anchor: allocationOf(req.Region)}
+		s := site{pages: req.Range, bounds: everywhere, memory: MemoryDevice, anchor: allocationOf(req.Region)}
 		if req.AllocationID == 0 {
 			s.reason = ReasonNoAllocation
 		}
@@ -109,7 +116,7 @@ func (req request) partFrom(addr uintptr) (p part, end uintptr, err error) {
 	d := process.declarationAt(addr)
 	var page uintptr
 	if d != nil && (access.Mapping{Prot: d.prot}).Check(req.flags) == nil {
-		p.bounds, page = Range{Len: ^uintptr(0)}, d.pageSize
+		p.bounds, page = everywhere, d.pageSize
 	} else {
 		if p.mapping, err = access.Query(addr); err != nil {
 			return part{}, 0, req.failed(err, nil)
@@ -120,7 +127,7 @@ func (req request) partFrom(addr uintptr) (p part, end uintptr, err error) {
 		p.bounds, page = between(p.mapping.Start, p.mapping.End), pageSizeOf(p.mapping)
 	}
 	if d != nil {
-		p.bounds, p.memory, p.anchor = p.bounds.clip(between(d.span.Start, d.span.End)), MemoryDeclared, d
+		p.bounds, p.memory, p.anchor = p.bounds.clip(d.bytes()), MemoryDeclared, d
 	} else if first, last, ok := goheap.Segment(addr); ok {
 		p.bounds, p.memory, p.anchor = p.bounds.clip(between(first, last)), MemoryExecutable, passive{}
 	} else {
@@ -135,8 +142,13 @@ func classify(m access.Mapping, addr uintptr) (Memory, Reason) {
 	switch m.Backing() {
 	case access.Anonymous:
 		// Watching the runtime's memory would slow its every madvise a hundredfold.
-		if goheap.Manages(addr) || goheap.Manages(m.Start) {
+		switch managed := goheap.Manages(addr) || goheap.Manages(m.Start); {
+		case managed && goheap.Err() != nil:
+			return MemoryGoHeap, ReasonGoRuntime
+		case managed:
 			return MemoryGoHeap, ReasonHeapAddress
+		case m.Path == watch.BreakHeap:
+			return MemoryAnonymous, ReasonProgramBreak
 		}
 		return MemoryAnonymous, 0
 	case access.SharedMemory, access.DiskFile:
@@ -153,21 +165,22 @@ func classify(m access.Mapping, addr uintptr) (Memory, Reason) {
 	return MemoryOther, ReasonOtherMapping
 }
 
-// anchorAll returns one anchor for all the parts, or the reason why there is none.
-func (c *Cache[K]) anchorAll(parts []part, flags access.Flags) (anchor, Reason) {
+// anchorAll gives s one anchor for all the parts, or the reason why there is none.
+func (c *Cache[K]) anchorAll(s *site, parts []part, flags access.Flags) {
 	if len(parts) == 1 {
-		return c.anchorPart(&parts[0], flags)
+		s.anchor, s.reason = c.anchorPart(&parts[0], flags)
+		return
 	}
 	all := new(composite)
+	s.anchor = all
 	for i := range parts {
-		a, reason := c.anchorPart(&parts[i], flags)
-		if reason != 0 {
-			all.release()
-			return nil, reason
+		var a anchor
+		if a, s.reason = c.anchorPart(&parts[i], flags); s.reason != 0 {
+			s.dropAnchor()
+			return
 		}
 		all.pieces = append(all.pieces, piece{parts[i].pages, a})
 	}
-	return all, 0
 }
 
 func (c *Cache[K]) anchorPart(p *part, flags access.Flags) (anchor, Reason) {

@@ -30,6 +30,7 @@ const (
 	open    = 1 << iota // Take succeeds
 	used                // taken since the last ClearUsed
 	slotted             // taken at some time, so it may be in a stripe
+	awaited             // the owner wants to hear when a hold ends
 )
 
 // Open lets [Table.Take] succeed.
@@ -41,6 +42,16 @@ func (o *Object) Close() (barrier bool) { return o.state.And(^uint32(open))&slot
 
 // IsOpen reports whether o is open.
 func (o *Object) IsOpen() bool { return o.state.Load()&open != 0 }
+
+// Await asks those who end a hold to tell the owner, although o is open. It
+// reports whether [Barrier] must come before the next [Table.Held].
+func (o *Object) Await() (barrier bool) { return o.state.Or(awaited)&slotted != 0 }
+
+// StopAwaiting undoes [Object.Await].
+func (o *Object) StopAwaiting() { o.state.And(^uint32(awaited)) }
+
+// MustTell reports whether a user whose hold has ended must tell the owner.
+func (o *Object) MustTell() bool { return o.state.Load()&(open|awaited) != open }
 
 // ClearUsed reports whether o was taken since the last call.
 func (o *Object) ClearUsed() bool { return o.state.And(^uint32(used))&used != 0 }
@@ -83,8 +94,8 @@ func (o *Object) Count(keep *byte) Ticket {
 }
 
 // DropSlot ends the hold and reports true, if it is in a stripe. It is apart
-// from [Ticket.DropSpare] so as to be inlined. After either, the user looks
-// whether the object is open.
+// from [Ticket.DropSpare] so as to be inlined. After either, the user asks
+// [Object.MustTell].
 func (t Ticket) DropSlot() bool {
 	if t.slot.serial.Load() != t.serial {
 		return false
@@ -179,7 +190,8 @@ func (t *Table) takeSpare(o *Object, keep *byte) (Ticket, bool) {
 	return ticket, true
 }
 
-// Held reports whether anyone holds o. The answer false lasts only if o is closed.
+// Held reports whether anyone holds o. The answer false lasts only if o is closed,
+// and true is followed by word from a user only if o is closed or awaited.
 func (t *Table) Held(o *Object) bool {
 	if o.counted.Load() != 0 {
 		return true

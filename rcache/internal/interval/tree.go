@@ -16,6 +16,8 @@ type Node[V any] struct {
 	left, right *Node[V]
 	maxEnd      uintptr // the largest End in this subtree
 	height      int8
+
+	Tag uint32 // the caller's to use, since it takes no room
 }
 
 // A Tree is an AVL tree ordered by Start. The zero value is empty. It is not

@@ -1,0 +1,18 @@
+package rcache
+
+// EvictionSteps counts how often an entry has been queued, or looked at for eviction.
+func (c *Cache[K]) EvictionSteps() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return int(c.queues.turn)
+}
+
+// Candidates counts the entries that a miss on r has to look at.
+func (c *Cache[K]) Candidates(r Range) (n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for range c.entries.reusable.Overlapping(r.Addr, r.End()) {
+		n++
+	}
+	return n
+}
