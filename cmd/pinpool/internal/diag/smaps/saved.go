@@ -32,19 +32,22 @@ type Dump struct {
 }
 
 // ReadSaved finds the dumps of maps, smaps or pmap -X in text that has been
-// through a log, mail or an editor. A damaged line before the last is an error.
-// The notices say where the result may differ from the original's.
+// through a log, mail or an editor. The notices say where the result may differ
+// from the original's.
 func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 	text, err := readText(in, MaxBytes)
 	if err != nil {
 		return nil, nil, err
 	}
 	r, err := readDumps(text, nil)
-	if err == nil && (r.backwards != 0 || len(r.dumps) > 1) {
-		r, err = readDumps(text, findWriterKey(text))
-	}
 	if err != nil {
 		return nil, nil, err
+	}
+	if r.backwards != 0 || len(r.dumps) > 1 {
+		// Headings tell the processes apart, unless the log's prefixes do it better.
+		if keyed, err := readDumps(text, findWriterKey(text)); err == nil && (r.backwards != 0 || len(keyed.dumps) < len(r.dumps)) {
+			r = keyed
+		}
 	}
 	for _, d := range r.dumps {
 		trimSuffixes(d.Mappings)
@@ -53,6 +56,10 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 	return r.dumps, r.notices(text), nil
 }
 
+// A launcher tears a line now and then, where its buffer ends. A log with fewer
+// mappings than this for each torn line is refused, as any other damaged text is.
+const mappingsPerTear = 5
+
 func readDumps(text string, key writerKey) (*reader, error) {
 	r := &reader{key: key, open: map[string]*Dump{}}
 	for l := range lines(text) {
@@ -60,8 +67,11 @@ func readDumps(text string, key writerKey) (*reader, error) {
 			return nil, err
 		}
 	}
-	if len(r.dumps) == 0 {
+	switch {
+	case len(r.dumps) == 0:
 		return nil, r.whyNone()
+	case r.torn > r.count/mappingsPerTear:
+		return nil, r.damaged
 	}
 	return r, nil
 }
@@ -99,7 +109,9 @@ type reader struct {
 	last           line  // that was taken
 	prose, heading line  // the first and the last line of prose since then
 	skipped        line  // the first line of prose inside a dump
-	damaged        error // it is only the cut-off end, unless more follows
+	damaged        error // about the first line that could not be read
+	cut            bool  // the latest was such a line, and perhaps only the cut-off end
+	torn           int   // how many were not the end
 	rollup         int
 	backwards      int // the first mapping that is not above the one before
 }
@@ -113,23 +125,29 @@ func (l line) String() string {
 }
 
 func (r *reader) take(l line) (err error) {
-	switch {
-	case l.kind == prose, l.kind == fieldLine && r.latest == nil:
+	if l.kind == prose || l.kind == fieldLine && r.latest == nil {
 		r.takeProse(l)
 		return nil
-	case r.damaged != nil:
-		return r.damaged
+	}
+	if r.cut {
+		if r.torn++; len(words(l.log)) == 0 {
+			return r.damaged
+		}
+	}
+	switch {
 	case l.kind == fieldLine:
-		d := cmp.Or(r.open[r.writer(l)], r.latest)
-		key, value, _ := strings.Cut(l.text, ":")
-		err = d.Mappings[len(d.Mappings)-1].set(key, value)
+		// VmFlags is the last field. Any after it are those of a mapping whose line is lost.
+		if d := cmp.Or(r.open[r.writer(l)], r.latest); d.Mappings[len(d.Mappings)-1].NoReserve == Unknown {
+			key, value, _ := strings.Cut(l.text, ":")
+			err = d.Mappings[len(d.Mappings)-1].set(key, value)
+		}
 	case r.count == MaxMappings:
 		return ErrTooLarge
 	default:
 		err = r.takeMapping(l)
 	}
-	if err != nil {
-		r.damaged = fmt.Errorf("%v: %w", l, err)
+	if r.cut = err != nil; r.cut {
+		r.damaged = cmp.Or(r.damaged, fmt.Errorf("%v: %w", l, err))
 		return nil
 	}
 	r.skipped = cmp.Or(r.skipped, r.prose)
@@ -180,7 +198,7 @@ func (r *reader) takeMapping(l line) error {
 	headed := d != nil && strings.HasSuffix(r.heading.text, ":") && strings.HasSuffix(d.Label, ":") && len(r.key) == 0
 	if d == nil || headed || backwards && r.heading.number != 0 {
 		d = &Dump{Label: cmp.Or(r.heading.text, fmt.Sprint("from line ", l.number))}
-		if len(r.key) > 0 && !strings.HasSuffix(d.Label, ":") {
+		if len(r.key) > 0 {
 			d.Label = strings.TrimSpace(l.log)
 		}
 		r.dumps, r.open[writer], r.prose = append(r.dumps, d), d, line{}
@@ -213,7 +231,8 @@ func (r *reader) notices(text string) (notices []string) {
 	}
 	skipped := cmp.Or(r.skipped, r.prose)
 	notice(skipped.number != 0 && skipped.kind == prose, "%v is cut off or is no mapping; it and any others like it were left out", skipped)
-	notice(r.damaged != nil, "%v; it may be cut off, and was left out", r.damaged)
+	notice(r.damaged != nil && r.torn == 0, "%v; it may be cut off, and was left out", r.damaged)
+	notice(r.torn > 0, "%v; the log has torn lines (%d), which were left out, so a finding may be missing", r.damaged, r.torn)
 	notice(r.rollup != 0, "line %d: smaps_rollup has only totals, and was left out", r.rollup)
 	notice(r.backwards != 0, "line %d: addresses repeat or go backwards, so this may be more than one process", r.backwards)
 	final := r.dumps[len(r.dumps)-1].Mappings

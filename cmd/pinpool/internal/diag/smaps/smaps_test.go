@@ -211,6 +211,25 @@ func TestOtherLinesOfALogAreLeftOut(t *testing.T) {
 	}
 }
 
+// Open MPI 5 tears a line in every 4 KiB of tagged output.
+func TestTornLinesInALog(t *testing.T) {
+	var text string
+	for i := range 20 {
+		text += fmt.Sprintf("7f%02x00000000-7f%02[1]x00100000 r--s 00000000 00:1a 7 /dev/shm/a\nRss: %d kB\nVmFlags: rd mr\n", i, i)
+	}
+	want, _ := pasted(t, text)
+	torn := strings.Replace(text, "7f0300000000-", "Pss:    0-", 1)
+	got, notices := pasted(t, pastings["Open MPI"](torn))
+	if !reflect.DeepEqual(got, slices.Delete(want, 3, 4)) || !strings.Contains(notices, "line 10 ") || !strings.Contains(notices, "may be missing") {
+		t.Errorf("got %v, %q", got, notices)
+	}
+	for name, text := range map[string]string{"no log": torn, "often": pastings["Open MPI"](strings.Replace(text, "r--s", "r--x", 8))} {
+		if _, _, err := ReadSaved(strings.NewReader(text)); err == nil {
+			t.Errorf("%s: no error", name)
+		}
+	}
+}
+
 func TestNewestLineFirst(t *testing.T) {
 	want, _ := pasted(t, cleanMaps)
 	log := slices.Collect(strings.Lines(pastings["time"](cleanMaps)))
