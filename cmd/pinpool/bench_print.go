@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 )
 
 // A resultPrinter prints results as they come: the rows of a table, or lines of JSON. On a terminal it keeps a

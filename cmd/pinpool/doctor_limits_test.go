@@ -5,9 +5,9 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/cgroup"
 	"github.com/pinpool/pinpool/internal/cgroup/cgrouptest"
-	"github.com/pinpool/pinpool/internal/diag/report"
 )
 
 // In these tests the limit is set on the parent of the process's cgroup.

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/inspect"
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/testenv"
 	"github.com/pinpool/pinpool/mpool"
 	"github.com/pinpool/pinpool/mpool/rdma"

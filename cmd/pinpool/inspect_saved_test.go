@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/inspect"
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/testenv"
 )
 

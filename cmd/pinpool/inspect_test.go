@@ -16,9 +16,9 @@ import (
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/inspect"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/testenv"
 	"github.com/pinpool/pinpool/numa"
 )

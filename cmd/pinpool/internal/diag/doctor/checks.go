@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/procmap"
 )
 

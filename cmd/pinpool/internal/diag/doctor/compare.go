@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 )
 
 // A Comparison says how another process's surroundings differ from this one's.

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/launcher"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/numa"
 )
 

@@ -11,9 +11,9 @@ import (
 
 	"github.com/Mellanox/rdmamap"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/cgroup"
 	"github.com/pinpool/pinpool/internal/cudrv"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"

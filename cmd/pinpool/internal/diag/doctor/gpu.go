@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/cudrv"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/mpool/cuda"
 	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/numa/gpu"

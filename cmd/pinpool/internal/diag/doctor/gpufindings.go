@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/cudrv"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/numa/gpu"
 )
 

@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/internal/cgroup"
-	"github.com/pinpool/pinpool/internal/diag/report"
 )
 
 // cgroupLimits are those that a process's cgroups and their ancestors set.

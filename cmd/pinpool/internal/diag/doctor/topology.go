@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/numa"
 )
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/numa/gpu"

@@ -13,8 +13,8 @@ import (
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
-	"github.com/pinpool/pinpool/internal/diag/report"
 )
 
 // A FileReport says how each registrar took each way of mapping a file.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
-	"github.com/pinpool/pinpool/internal/diag/report"
 )
 
 // about completes f with the buffers that pass a test, the largest first. It

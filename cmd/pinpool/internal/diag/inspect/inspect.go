@@ -10,8 +10,8 @@ import (
 	"strconv"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/numa"
 )
 

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
-	"github.com/pinpool/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
 )

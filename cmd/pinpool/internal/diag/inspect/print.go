@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
-	"github.com/pinpool/pinpool/internal/diag/report"
 )
 
 // maxRows keeps the findings on the screen when a process has thousands of buffers.

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
-	"github.com/pinpool/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 )
 
 // A target is a file to try. The file itself is only opened for reading. Merely
