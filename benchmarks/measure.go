@@ -161,6 +161,8 @@ func (s solo) measure(ctx context.Context) (figures, error) {
 	case j.Bench == poolBench:
 		r, err := bench.PoolCase{Buffer: j.Buffer, Size: j.Size, Threads: j.Threads}.Run(ctx, s.Quick)
 		return figures{AllocFreeNS: r.AllocFreeNS, GoAllocs: r.GoAllocs}, err
+	case j.Bench == crowdBench:
+		return measureInCrowd(ctx, j, s.Quick)
 	case j.Bench == matchBench:
 		return measureMatching(ctx, j.Posted)
 	default:

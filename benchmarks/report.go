@@ -75,6 +75,8 @@ func (j job) label() string {
 		return fmt.Sprintf("%s %s %v", j.Buffer, j.Mode, j.Size)
 	case j.Bench == cacheBench:
 		return fmt.Sprintf("%d regions", j.Regions)
+	case j.Bench == crowdBench:
+		return fmt.Sprintf("%d %s", j.Count, j.Crowd)
 	case j.Bench == matchBench:
 		return fmt.Sprintf("%d posted", j.Posted)
 	}

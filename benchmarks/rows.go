@@ -50,6 +50,7 @@ func allRows(peerBuffers []bench.Kind) []row {
 	t.sweep()
 	t.cacheHits()
 	t.cacheGrowth()
+	t.crowds()
 	t.pools()
 	t.scale()
 	t.gpu()

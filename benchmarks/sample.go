@@ -33,6 +33,7 @@ const (
 	echoBench   benchmark = "echo"
 	matchBench  benchmark = "match"
 	uploadBench benchmark = "upload"
+	crowdBench  benchmark = "crowd"
 )
 
 // A job is one contestant in one case. Each benchmark uses only some of the fields.
@@ -55,6 +56,10 @@ type job struct {
 	PauseMS int  `json:"pause_ms,omitempty"`
 	OneCore bool `json:"one_core,omitempty"`
 	Posted  int  `json:"posted,omitempty"`
+
+	Workload workload `json:"workload,omitempty"`
+	Crowd    crowd    `json:"crowd,omitempty"`
+	Count    int      `json:"count,omitempty"`
 }
 
 func (j job) String() string {
