@@ -18,16 +18,16 @@ type anchor interface {
 	release()
 }
 
-// passive is an anchor with nothing to check and nothing to release. By itself
+// A fixedAnchor has nothing to check and nothing to release. By itself
 // it stands for the executable.
-type passive struct{}
+type fixedAnchor struct{}
 
-func (passive) intact(Range) bool { return true }
-func (passive) release()          {}
+func (fixedAnchor) intact(Range) bool { return true }
+func (fixedAnchor) release()          {}
 
 // An allocation is device memory. Each request brings the present one.
 type allocation struct {
-	passive
+	fixedAnchor
 	device Device
 	id     uint64
 }
@@ -42,28 +42,28 @@ func allocationOf(r Region) allocation {
 // An object is a Go object that entries of one cache pin, which keeps the
 // runtime from giving back any page that it touches. Cache.mu guards it.
 type object struct {
-	passive
+	fixedAnchor
 	base, size      uintptr
 	entries, queued int32 // all that pin it, and those of them that are in a queue
 	pinner          runtime.Pinner
 }
 
-// watched is anonymous memory.
-type watched struct{ watch *watch.Watch }
+// A watchAnchor stands for anonymous memory.
+type watchAnchor struct{ watch *watch.Watch }
 
-func (watched) intact(Range) bool { return true }
-func (w watched) release()        { w.watch.Release() }
+func (watchAnchor) intact(Range) bool { return true }
+func (w watchAnchor) release()        { w.watch.Release() }
 
-// A view is a shared mapping of a file. The same file, offset and protection
-// mean the same pages unless the file lost some, which moves its stamp.
-type view struct {
+// A fileAnchor stands for a shared mapping of a file. The same file, offset and
+// protection mean the same pages unless the file lost some, which moves its stamp.
+type fileAnchor struct {
 	file   *mapfile.File
 	stamp  mapfile.Stamp
 	origin uint64 // the address that offset 0 would have
 	prot   uint8
 }
 
-func (v view) intact(r Range) bool {
+func (v fileAnchor) intact(r Range) bool {
 	for addr := r.Addr; addr < r.End(); {
 		m, err := procmap.Stat(addr)
 		if err != nil || !m.Shared || m.Prot != v.prot || uint64(m.Start)-m.Offset != v.origin ||
@@ -76,17 +76,17 @@ func (v view) intact(r Range) bool {
 	return err == nil && stamp == v.stamp
 }
 
-func (v view) release() { v.file.Release() }
+func (v fileAnchor) release() { v.file.Release() }
 
-// A composite anchors a range that spans several mappings or declarations.
-type composite struct{ pieces []piece }
+// A compositeAnchor stands for a range that spans several mappings or declarations.
+type compositeAnchor struct{ pieces []piece }
 
 type piece struct {
 	bytes  Range
 	anchor anchor
 }
 
-func (p *composite) intact(r Range) bool {
+func (p *compositeAnchor) intact(r Range) bool {
 	for _, piece := range p.pieces {
 		if !piece.anchor.intact(piece.bytes.clip(r)) {
 			return false
@@ -95,7 +95,7 @@ func (p *composite) intact(r Range) bool {
 	return true
 }
 
-func (p *composite) release() {
+func (p *compositeAnchor) release() {
 	for _, piece := range p.pieces {
 		piece.anchor.release()
 	}

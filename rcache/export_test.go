@@ -16,3 +16,6 @@ func (c *Cache[K]) Candidates(r Range) (n int) {
 	}
 	return n
 }
+
+// Tidy is one turn of the timer, which must have been started.
+func (c *Cache[K]) Tidy() { c.tidy() }

@@ -153,10 +153,10 @@ func fallocate(mode uint32) func(mappedFile, byte) {
 	}
 }
 
-// staysFresh makes each change to a file of its own, and looks at the registered
-// pages before it, after it, and after mapping the file again.
-func staysFresh(t *testing.T, prot int, want rcache.Reason, newFile func(t *testing.T, i int) (path string)) {
-	for i, tc := range fileChanges {
+// staysFresh makes each of the first n changes to a file of its own, and looks at
+// the registered pages before it, after it, and after mapping the file again.
+func staysFresh(t *testing.T, n, prot int, want rcache.Reason, newFile func(t *testing.T, i int) (path string)) {
+	for i, tc := range fileChanges[:n] {
 		t.Run(tc.name, func(t *testing.T) {
 			c, f := newHolder(t), newMappedFile(t, newFile(t, i), prot)
 			look := func(when string) {
@@ -198,7 +198,7 @@ func filesIn(dir, prefix string) func(*testing.T, int) string {
 
 func TestMemfdStaysFresh(t *testing.T) {
 	dir := t.TempDir() // for the changes that need a second file
-	staysFresh(t, ro, 0, func(t *testing.T, i int) string {
+	staysFresh(t, len(fileChanges), ro, 0, func(t *testing.T, i int) string {
 		path := filepath.Join(dir, fmt.Sprint(i))
 		check(t, os.Symlink(fmt.Sprint("/proc/self/fd/", newMemfd(t, 0)), path))
 		check(t, os.WriteFile(path, filledWith(1), 0o600))
@@ -216,8 +216,8 @@ func TestFilesystems(t *testing.T) {
 	} {
 		t.Run(kind, func(t *testing.T) {
 			dir := newFilesystem(t, kind)
-			t.Run("read-only", func(t *testing.T) { staysFresh(t, ro, want, filesIn(dir, "r")) })
-			t.Run("writable", func(t *testing.T) { staysFresh(t, rw, want, filesIn(dir, "w")) })
+			t.Run("read-only", func(t *testing.T) { staysFresh(t, len(fileChanges), ro, want, filesIn(dir, "r")) })
+			t.Run("writable", func(t *testing.T) { staysFresh(t, len(fileChanges), rw, want, filesIn(dir, "w")) })
 		})
 	}
 }
@@ -272,6 +272,10 @@ func TestOverlays(t *testing.T) {
 }
 
 func testOverlay(t *testing.T, lower, top, options string, cached bool) {
+	n := len(fileChanges)
+	if testing.Short() {
+		n = 3
+	}
 	cases := []struct {
 		name, dir string // each file has a directory to itself, unless dir is the root
 		prot      int
@@ -288,7 +292,7 @@ func testOverlay(t *testing.T, lower, top, options string, cached bool) {
 		return fmt.Sprint(dir, i, "/file")
 	}
 	for _, tc := range cases {
-		for i := range fileChanges {
+		for i := range n {
 			path := filepath.Join(lower, place(tc.dir, i))
 			check(t, os.MkdirAll(filepath.Dir(path), 0o700))
 			check(t, os.WriteFile(path, filledWith(1), 0o600))
@@ -299,10 +303,10 @@ func testOverlay(t *testing.T, lower, top, options string, cached bool) {
 	cached = cached && showsOverlayIDs(t, merged)
 	for _, tc := range cases {
 		t.Run(tc.name, func(t *testing.T) {
-			staysFresh(t, tc.prot, reason[cached && tc.safe], func(_ *testing.T, i int) string { return filepath.Join(merged, place(tc.dir, i)) })
+			staysFresh(t, n, tc.prot, reason[cached && tc.safe], func(_ *testing.T, i int) string { return filepath.Join(merged, place(tc.dir, i)) })
 		})
 	}
-	t.Run("upper", func(t *testing.T) { staysFresh(t, ro, reason[cached], filesIn(merged, "new")) })
+	t.Run("upper", func(t *testing.T) { staysFresh(t, n, ro, reason[cached], filesIn(merged, "new")) })
 }
 
 // twoFiles are pairs of files that a mapping cannot tell apart. Each function

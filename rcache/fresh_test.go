@@ -391,6 +391,19 @@ func TestDeadEntriesGoUnasked(t *testing.T) {
 	eventually(t, func() bool { return left.Load() == 0 })
 }
 
+func TestManyDeadFilesGoAtOnce(t *testing.T) {
+	const n = 200
+	c, b, fd := newFixture(t, nothing{}, rcache.Config{}), mapAnon(t, n), newMemfd(t, n)
+	remap(t, b, ro, unix.MAP_SHARED, fd, 0)
+	settle()
+	for i := range n {
+		c.use(pages(b, i, i+1), access.ReadOnly)
+	}
+	unmap(t, b)
+	c.Tidy()
+	equal(t, "entries", c.Stats().Entries, 0)
+}
+
 func eventually(t *testing.T, done func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(5 * time.Millisecond) {

@@ -10,7 +10,7 @@ const (
 	MemoryGoHeap                        // the entry pins the object
 	MemoryExecutable                    // the program's constants and globals, which never go away
 	MemoryDevice                        // the Region's AllocationID is unchanged
-	MemoryAnonymous                     // private mappings and the C heap; userfaultfd reports changes
+	MemoryAnonymous                     // private mappings without a file; userfaultfd reports changes
 	MemorySharedFile                    // the file, offset, protection and change time are unchanged
 	MemoryMixed                         // several kinds, each checked in its own way
 	MemoryPrivateFile                   // never cached: truncation drops its pages unseen

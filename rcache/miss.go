@@ -93,7 +93,7 @@ func (c *Cache[K]) covering(req request) (found *entry[K]) {
 // create registers a new entry for req, and sets h. With widen the entry may
 // cover more than req's pages, and create reports whether it tried that.
 func (c *Cache[K]) create(req request, widen bool, h *Handle[K]) (widened bool, err error) {
-	var s site
+	var s target
 	defer s.dropAnchor() // unless an entry has taken it
 	if err := c.survey(req, &s); err != nil {
 		return false, err
@@ -116,7 +116,7 @@ func (c *Cache[K]) create(req request, widen bool, h *Handle[K]) (widened bool, 
 
 // wholeDeclared returns the declared range around r, or else r. One that is longer
 // than the registrar takes is cut into pieces of that length.
-func (c *Cache[K]) wholeDeclared(s *site, r Range) Range {
+func (c *Cache[K]) wholeDeclared(s *target, r Range) Range {
 	if _, ok := s.anchor.(*declaration); !ok {
 		return r
 	}
@@ -129,7 +129,7 @@ func (c *Cache[K]) wholeDeclared(s *site, r Range) Range {
 }
 
 // reserve makes room for an entry that covers want, and gives it the anchor of s.
-func (c *Cache[K]) reserve(req request, s *site, want Range, widen bool) (*entry[K], error) {
+func (c *Cache[K]) reserve(req request, s *target, want Range, widen bool) (*entry[K], error) {
 	c.mu.Lock()
 	defer c.unlock()
 	if err := c.refusals.recall(s.anchor, req); err != nil {

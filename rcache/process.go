@@ -17,8 +17,8 @@ var (
 	watcher = watch.Watcher{Listener: &process}
 )
 
-// A member is a cache, whatever its key.
-type member interface {
+// anyCache is a cache, whatever its key.
+type anyCache interface {
 	// end applies a change to the entries that overlap r. It calls no registrar.
 	end(r Range, why change)
 	// reap deregisters the entries that changes left idle.
@@ -39,24 +39,24 @@ type registry struct {
 	mu sync.RWMutex
 	// caches is replaced, never changed. It also keeps a dropped cache reachable:
 	// the runtime ends the process if it collects a Pinner that still pins.
-	caches       []member
+	caches       []anyCache
 	declarations interval.Tree[*declaration]
 	stuck        []*object // pinned for good, since Deregister failed
 }
 
-func (p *registry) add(c member) {
+func (p *registry) add(c anyCache) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.caches = append(slices.Clip(p.caches), c)
 }
 
-func (p *registry) remove(c member) {
+func (p *registry) remove(c anyCache) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.caches = slices.DeleteFunc(slices.Clone(p.caches), func(m member) bool { return m == c })
+	p.caches = slices.DeleteFunc(slices.Clone(p.caches), func(m anyCache) bool { return m == c })
 }
 
-func (p *registry) members() []member {
+func (p *registry) allCaches() []anyCache {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	return p.caches
@@ -69,7 +69,7 @@ func (p *registry) keep(o *object) {
 }
 
 func (p *registry) announce(r Range, why change) {
-	for _, c := range p.members() {
+	for _, c := range p.allCaches() {
 		c.end(r, why)
 	}
 }
@@ -81,7 +81,7 @@ func (p *registry) Changed(start, end uintptr) {
 
 // Settle implements [watch.Listener].
 func (p *registry) Settle() {
-	for _, c := range p.members() {
+	for _, c := range p.allCaches() {
 		defer c.reap() // so that a registrar that ends the goroutine holds up no other cache
 	}
 }

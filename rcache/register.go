@@ -88,41 +88,41 @@ type refusals struct {
 }
 
 type refusal struct {
-	subject subject
+	key     refusalKey
 	err     error
 	because *access.RefusalError
 }
 
-// A subject is a view and rights. It does not hold the file: a new one with the
-// same inode number has another stamp.
-type subject struct {
-	view  view
+// A refusalKey is a mapping of a file, and rights. It does not hold the file: a
+// new one with the same inode number has another stamp.
+type refusalKey struct {
+	view  fileAnchor
 	file  mapfile.ID
 	flags access.Flags
 }
 
-// subjectOf reports false for a range that may be refused for reasons of its own.
-func subjectOf(a anchor, r Range, flags access.Flags) (subject, bool) {
-	v, ok := a.(view)
+// refusalKeyOf reports false for a range that may be refused for reasons of its own.
+func refusalKeyOf(a anchor, r Range, flags access.Flags) (refusalKey, bool) {
+	v, ok := a.(fileAnchor)
 	if !ok || v.prot&unix.PROT_WRITE != 0 || int64(uint64((r.End()-1)&^(pageSize-1))-v.origin) >= v.stamp.Size {
-		return subject{}, false
+		return refusalKey{}, false
 	}
-	s := subject{v, v.file.ID, flags}
+	s := refusalKey{v, v.file.ID, flags}
 	s.view.file = nil
 	return s, true
 }
 
 func (rs *refusals) remember(a anchor, r Range, failure *RegisterError) {
-	if s, ok := subjectOf(a, r, failure.Flags); ok && errors.Is(failure.Err, unix.EFAULT) {
+	if s, ok := refusalKeyOf(a, r, failure.Flags); ok && errors.Is(failure.Err, unix.EFAULT) {
 		rs.recent[rs.next] = refusal{s, failure.Err, failure.Refusal}
 		rs.next = (rs.next + 1) % len(rs.recent)
 	}
 }
 
 func (rs *refusals) recall(a anchor, req request) error {
-	if s, ok := subjectOf(a, req.Range, req.flags); ok {
+	if s, ok := refusalKeyOf(a, req.Range, req.flags); ok {
 		for _, r := range rs.recent {
-			if r.subject == s {
+			if r.key == s {
 				return req.failed(r.err, r.because)
 			}
 		}

@@ -9,7 +9,7 @@ import (
 	"github.com/pinpool/pinpool/rcache/internal/hold"
 )
 
-// end implements member.
+// end implements anyCache.
 func (c *Cache[K]) end(r Range, why change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -25,7 +25,7 @@ func (c *Cache[K]) end(r Range, why change) {
 	}
 }
 
-// reap implements member.
+// reap implements anyCache.
 func (c *Cache[K]) reap() {
 	c.mu.Lock()
 	c.unlock()

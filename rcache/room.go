@@ -9,7 +9,7 @@ import (
 // makeRoom reports whether an entry for want can be added now. If not, it has
 // evicted entries or found some on their way out, and the caller must wait for
 // them. It evicts nothing for a request that it refuses. c.mu is held.
-func (c *Cache[K]) makeRoom(device Device, s *site, want Range) (ready bool, err error) {
+func (c *Cache[K]) makeRoom(device Device, s *target, want Range) (ready bool, err error) {
 	size := int64(min(want.Len, math.MaxInt64))
 	switch {
 	case want.Len > uintptr(c.limits.maxRange):
@@ -69,7 +69,7 @@ func (c *Cache[K]) clearOverlaps(device Device, want Range) (ready bool, err err
 }
 
 // makeHeapRoom is makeRoom for MaxHeapBytes. An object that cannot fit is not cached.
-func (c *Cache[K]) makeHeapRoom(s *site) (ready bool) {
+func (c *Cache[K]) makeHeapRoom(s *target) (ready bool) {
 	o, ok := s.anchor.(*object)
 	if !ok || s.reason != 0 {
 		return true
@@ -122,7 +122,7 @@ func (c *Cache[K]) pinned(o *object) *object {
 }
 
 // pin returns the anchor for a new entry at s. If it is an object, first points into it.
-func (c *Cache[K]) pin(s *site, first *byte) anchor {
+func (c *Cache[K]) pin(s *target, first *byte) anchor {
 	o, ok := s.anchor.(*object)
 	if !ok {
 		return s.anchor

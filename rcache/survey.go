@@ -30,8 +30,8 @@ func mappings(r Range) iter.Seq2[access.Mapping, error] {
 	}
 }
 
-// A site is what a miss finds out about a range, or about a part of one kind.
-type site struct {
+// A target is what a miss finds out about a range, or about a part of one kind.
+type target struct {
 	pages  Range // the range in whole pages
 	bounds Range // how far an entry with this anchor may reach
 	memory Memory
@@ -39,28 +39,28 @@ type site struct {
 	anchor anchor
 }
 
-func (s *site) dropAnchor() {
+func (s *target) dropAnchor() {
 	if s.anchor != nil {
 		s.anchor.release()
 		s.anchor = nil
 	}
 }
 
-// A part is a site that may still need an anchor for its mapping.
+// A part is a target that may still need an anchor for its mapping.
 type part struct {
-	site
+	target
 	mapping access.Mapping
 }
 
 // survey finds out what the request's memory is, and anchors it in s. Watching
 // starts and stamps are taken here, before any page is pinned.
-func (c *Cache[K]) survey(req request, s *site) error {
+func (c *Cache[K]) survey(req request, s *target) error {
 	var one [1]part
 	parts, err := req.divide(one[:0])
 	if err != nil {
 		return err
 	}
-	*s = parts[0].site
+	*s = parts[0].target
 	for _, p := range parts[1:] {
 		s.pages, s.bounds = s.pages.union(p.pages), Range{}
 		if p.memory != s.memory {
@@ -87,18 +87,18 @@ func (c *Cache[K]) survey(req request, s *site) error {
 // divide appends the parts of the request's range to parts.
 func (req request) divide(parts []part) ([]part, error) {
 	if req.Device != Host {
-		s := site{pages: req.Range, bounds: everywhere, memory: MemoryDevice, anchor: allocationOf(req.Region)}
+		s := target{pages: req.Range, bounds: everywhere, memory: MemoryDevice, anchor: allocationOf(req.Region)}
 		if req.AllocationID == 0 {
 			s.reason = ReasonNoAllocation
 		}
-		return append(parts, part{site: s}), nil
+		return append(parts, part{target: s}), nil
 	}
 	// A declaration that covers all of a Go slice comes first.
 	if d := process.declarationAt(req.Addr); req.first != nil && (d == nil || d.span.End < req.End()) {
 		if base, size := goheap.Object(req.first); (Range{base, size}).Contains(req.Range) {
-			s := site{pages: req.round(pageSize), bounds: Range{base, size}.round(pageSize), memory: MemoryGoHeap}
+			s := target{pages: req.round(pageSize), bounds: Range{base, size}.round(pageSize), memory: MemoryGoHeap}
 			s.anchor = &object{base: base, size: size}
-			return append(parts, part{site: s}), nil
+			return append(parts, part{target: s}), nil
 		}
 	}
 	for addr := req.Addr; addr < req.End(); {
@@ -129,7 +129,7 @@ func (req request) partFrom(addr uintptr) (p part, end uintptr, err error) {
 	if d != nil {
 		p.bounds, p.memory, p.anchor = p.bounds.clip(d.bytes()), MemoryDeclared, d
 	} else if first, last, ok := goheap.Segment(addr); ok {
-		p.bounds, p.memory, p.anchor = p.bounds.clip(between(first, last)), MemoryExecutable, passive{}
+		p.bounds, p.memory, p.anchor = p.bounds.clip(between(first, last)), MemoryExecutable, fixedAnchor{}
 	} else {
 		p.memory, p.reason = classify(p.mapping, addr)
 	}
@@ -166,12 +166,12 @@ func classify(m access.Mapping, addr uintptr) (Memory, Reason) {
 }
 
 // anchorAll gives s one anchor for all the parts, or the reason why there is none.
-func (c *Cache[K]) anchorAll(s *site, parts []part, flags access.Flags) {
+func (c *Cache[K]) anchorAll(s *target, parts []part, flags access.Flags) {
 	if len(parts) == 1 {
 		s.anchor, s.reason = c.anchorPart(&parts[0], flags)
 		return
 	}
-	all := new(composite)
+	all := new(compositeAnchor)
 	s.anchor = all
 	for i := range parts {
 		var a anchor
@@ -188,24 +188,24 @@ func (c *Cache[K]) anchorPart(p *part, flags access.Flags) (anchor, Reason) {
 	case p.anchor != nil || p.reason != 0:
 		return p.anchor, p.reason
 	case p.memory == MemoryAnonymous:
-		return c.watch(p.mapping)
+		return c.anchorAnonymous(p.mapping)
 	}
 	if flags.Writes() && p.mapping.Backing() == access.SharedMemory {
 		// The write faults of pinning would move the change time. A read fault maps
 		// the page writable and does not. If this fails, the next use registers again.
 		_, _, _ = unix.Syscall(unix.SYS_MADVISE, p.pages.Addr, p.pages.Len, unix.MADV_POPULATE_READ)
 	}
-	return c.view(p.mapping)
+	return c.anchorFile(p.mapping)
 }
 
-func (c *Cache[K]) watch(m access.Mapping) (anchor, Reason) {
+func (c *Cache[K]) anchorAnonymous(m access.Mapping) (anchor, Reason) {
 	w, err := watcher.Add(m.Start, m.End)
 	for errors.Is(err, watch.ErrLimit) && c.evictOne(Memory.watched) {
 		w, err = watcher.Add(m.Start, m.End)
 	}
 	switch {
 	case err == nil:
-		return watched{w}, 0
+		return watchAnchor{w}, 0
 	case errors.Is(err, watch.ErrLimit):
 		return nil, ReasonWatcherBusy
 	}
@@ -215,14 +215,14 @@ func (c *Cache[K]) watch(m access.Mapping) (anchor, Reason) {
 	return nil, ReasonNoWatcher
 }
 
-func (c *Cache[K]) view(m access.Mapping) (anchor, Reason) {
+func (c *Cache[K]) anchorFile(m access.Mapping) (anchor, Reason) {
 	f, stamp, err := mapfile.Hold(m)
 	for errors.Is(err, mapfile.ErrLimit) && c.evictOne(Memory.hasFile) {
 		f, stamp, err = mapfile.Hold(m)
 	}
 	switch {
 	case err == nil:
-		return view{f, stamp, uint64(m.Start) - m.Offset, uint8(m.Prot)}, 0
+		return fileAnchor{f, stamp, uint64(m.Start) - m.Offset, uint8(m.Prot)}, 0
 	case errors.Is(err, mapfile.ErrFilesystem):
 		return nil, ReasonFilesystem
 	case errors.Is(err, mapfile.ErrChanged):

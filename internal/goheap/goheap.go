@@ -15,7 +15,7 @@ import (
 // escape, so b is never on a stack.
 //
 // If the runtime cannot be asked, it reports whether b may be there. Then it is true
-// for all private memory without a file, and wherever the kernel will not say.
+// for every private mapping but the executable, and wherever the kernel will not say.
 func Contains(b []byte) bool {
 	if !trusted.findsObjects {
 		return mayBeHeap(Address(b))
@@ -69,7 +69,7 @@ func mayBeHeap(addr uintptr) bool {
 		return false
 	}
 	m, err := procmap.Stat(addr)
-	return err != nil || !m.Shared && m.Inode == 0
+	return err != nil || !m.Shared
 }
 
 // span is the beginning of runtime.mspan.

@@ -16,8 +16,8 @@ type queue struct {
 	events [queueLen]struct{ start, end, movedTo atomic.Uint64 }
 }
 
-// patience is how often Sync pauses for other threads' changes: a millisecond or two.
-const patience = 32
+// maxPauses is how often Sync pauses for other threads' changes: a millisecond or two.
+const maxPauses = 32
 
 // Sync tells the listener of every change whose system call has returned. It
 // reports whether that also holds for changes still under way, whose addresses
@@ -31,7 +31,7 @@ func (w *Watcher) Sync() bool {
 	}
 	// The order matters: an event goes from the kernel to the reader to the queue.
 	quiet := s.quiet()
-	for try := 0; !quiet && try < patience; try++ {
+	for try := 0; !quiet && try < maxPauses; try++ {
 		pause(try)
 		quiet = s.quiet()
 	}
