@@ -44,26 +44,18 @@ func (c *catalog[K]) remove(e *entry[K]) {
 	e.state = gone
 }
 
-// each yields the entries that overlap r. No entry may change its state meanwhile.
+// each yields the entries that overlap r, those for a single use last. No entry
+// may change its state meanwhile.
 func (c *catalog[K]) each(r Range) iter.Seq[*entry[K]] {
-	return overlappingIn(r, &c.reusable, &c.singleUse, &c.retired)
-}
-
-// onceReusable is each without the entries for a single use.
-func (c *catalog[K]) onceReusable(r Range) iter.Seq[*entry[K]] {
-	return overlappingIn(r, &c.reusable, &c.retired)
-}
-
-func (c *catalog[K]) overlapping(r Range) []*entry[K] { return slices.Collect(c.each(r)) }
-
-func overlappingIn[V any](r Range, trees ...*interval.Tree[V]) iter.Seq[V] {
-	return func(yield func(V) bool) {
-		for _, t := range trees {
-			for v := range t.Overlapping(r.Addr, r.End()) {
-				if !yield(v) {
+	return func(yield func(*entry[K]) bool) {
+		for _, t := range [...]*interval.Tree[*entry[K]]{&c.reusable, &c.retired, &c.singleUse} {
+			for e := range t.Overlapping(r.Addr, r.End()) {
+				if !yield(e) {
 					return
 				}
 			}
 		}
 	}
 }
+
+func (c *catalog[K]) overlapping(r Range) []*entry[K] { return slices.Collect(c.each(r)) }

@@ -113,7 +113,10 @@ func (c *Cache[K]) idleObjects(bytes int64) []*entry[K] {
 
 // pinned returns the cache's own record of the object that o describes, or nil.
 func (c *Cache[K]) pinned(o *object) *object {
-	for e := range c.entries.onceReusable(Range{o.base, o.size}) {
+	for e := range c.entries.each(Range{o.base, o.size}) {
+		if e.reason != 0 {
+			break // the rest share no object
+		}
 		if have, ok := e.anchor.(*object); ok && have.base == o.base {
 			return have
 		}

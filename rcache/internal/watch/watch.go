@@ -58,6 +58,14 @@ type Watch struct {
 	mapping interval.Node[*Watch]
 	cover   interval.Node[*Watch] // with the neighbours; the kernel goes on watching every mapping that overlaps it
 	refs    int
+	latest  sighting // of the last Add
+}
+
+// A sighting is a mapping, and how many events there had been when it was added.
+// If both are the same again, its neighbours are watched already.
+type sighting struct {
+	start, end uintptr
+	events     uint64
 }
 
 // Add watches [start, end), which must be a whole mapping: the kernel would
@@ -73,8 +81,11 @@ func (w *Watcher) Add(start, end uintptr) (*Watch, error) {
 	if watch == nil && w.watches.Len() >= MaxWatches {
 		return nil, ErrLimit
 	}
+	from, to, now := start, end, sighting{start, end, s.queue.head.Load()}
+	if watch == nil || watch.latest != now {
+		from, to = withNeighbours(start, end)
+	}
 	// Even under an old watch, this may be a new mapping.
-	from, to := withNeighbours(start, end)
 	if err = s.register(from, to); err != nil && (from != start || to != end) {
 		from, to = start, end // a neighbour may have another userfaultfd
 		err = s.register(from, to)
@@ -91,6 +102,7 @@ func (w *Watcher) Add(start, end uintptr) (*Watch, error) {
 	}
 	extend(&w.watches, &watch.mapping, start, end)
 	extend(&w.covers, &watch.cover, from, to)
+	watch.latest = now
 	watch.refs++
 	return watch, nil
 }
