@@ -6,13 +6,15 @@ import (
 	"math"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/pinpool/pinpool/internal/cgroup"
 )
 
 // Config sets a cache's limits. The zero value is a good default.
 type Config struct {
 	// MaxBytes bounds the bytes registered, held or idle. The default is the
-	// registrar's budget, or half of the machine's memory if it has none. A budget
-	// applies even if MaxBytes is larger.
+	// registrar's budget, or if it has none, half of the machine's memory or of the
+	// cgroup's limit. A budget applies even if MaxBytes is larger.
 	MaxBytes int64
 
 	// MaxEntries bounds the registrations, held or idle. The default is 16,384.
@@ -64,7 +66,7 @@ func newLimits[K any](r Registrar[K], cfg Config) (limits, error) {
 		if err := unix.Sysinfo(&machine); err != nil {
 			return limits{}, fmt.Errorf("rcache: sysinfo: %w; set Config.MaxBytes", err)
 		}
-		l.MaxBytes = int64(machine.Totalram) * int64(machine.Unit) / 2
+		l.MaxBytes = cgroup.Cap(int64(machine.Totalram)*int64(machine.Unit)) / 2
 	}
 	if m, ok := r.(RangeLimiter); ok {
 		if n := m.MaxRange(); n > 0 {
