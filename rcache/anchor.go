@@ -14,6 +14,8 @@ type anchor interface {
 	// intact reports whether r means the pages it did when the anchor was made,
 	// leaving aside the changes that are reported to the cache.
 	intact(r Range) bool
+	// mapped reports false if r is sure to be another mapping by now, with the same exception.
+	mapped(r Range) bool
 	// release is called once for each time that the anchor was obtained.
 	release()
 }
@@ -23,6 +25,7 @@ type anchor interface {
 type fixedAnchor struct{}
 
 func (fixedAnchor) intact(Range) bool { return true }
+func (fixedAnchor) mapped(Range) bool { return true }
 func (fixedAnchor) release()          {}
 
 // An allocation is device memory. Each request brings the present one.
@@ -52,6 +55,7 @@ type object struct {
 type watchAnchor struct{ watch *watch.Watch }
 
 func (watchAnchor) intact(Range) bool { return true }
+func (watchAnchor) mapped(Range) bool { return true }
 func (w watchAnchor) release()        { w.watch.Release() }
 
 // A fileAnchor stands for a shared mapping of a file. The same file, offset and
@@ -66,14 +70,29 @@ type fileAnchor struct {
 func (v fileAnchor) intact(r Range) bool {
 	for addr := r.Addr; addr < r.End(); {
 		m, err := procmap.Stat(addr)
-		if err != nil || !m.Shared || m.Prot != v.prot || uint64(m.Start)-m.Offset != v.origin ||
-			m.Device != v.file.Device || m.Inode != v.file.Inode {
+		if err != nil || m.Prot != v.prot || !v.shows(m) {
 			return false
 		}
 		addr = m.End
 	}
 	stamp, err := v.file.Stamp()
 	return err == nil && stamp == v.stamp
+}
+
+func (v fileAnchor) mapped(r Range) bool {
+	for addr := r.Addr; addr < r.End(); {
+		m, err := procmap.Stat(addr)
+		if err != nil || !v.shows(m) {
+			return err != nil // a hole is the caller's to find, and any other failure proves nothing
+		}
+		addr = m.End
+	}
+	return true
+}
+
+// shows reports whether m has the anchor's file at the anchor's place.
+func (v fileAnchor) shows(m procmap.Area) bool {
+	return m.Shared && uint64(m.Start)-m.Offset == v.origin && m.Device == v.file.Device && m.Inode == v.file.Inode
 }
 
 func (v fileAnchor) release() { v.file.Release() }
@@ -89,6 +108,15 @@ type piece struct {
 func (p *compositeAnchor) intact(r Range) bool {
 	for _, piece := range p.pieces {
 		if !piece.anchor.intact(piece.bytes.clip(r)) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *compositeAnchor) mapped(r Range) bool {
+	for _, piece := range p.pieces {
+		if piece.bytes.overlaps(r) && !piece.anchor.mapped(piece.bytes.clip(r)) {
 			return false
 		}
 	}

@@ -32,11 +32,12 @@ type Cache[K any] struct {
 	changed sync.Cond  // an entry has stopped registering or leaving
 	entries catalog[K] // every entry that is not gone
 	queues  queues[K]
-	doomed  []*entry[K] // leaving; the next unlock deregisters them
-	pending int         // entries that are registering
-	leaving int         // entries that are leaving
-	stats   Stats       // all but Hits, Deregistrations and Entries
-	failure error       // the first from Deregister
+	holes   map[*entry[K]][]Range // what has been unmapped of watched entries that are still held
+	doomed  []*entry[K]           // leaving; the next unlock deregisters them
+	pending int                   // entries that are registering
+	leaving int                   // entries that are leaving
+	stats   Stats                 // all but Hits, Deregistrations and Entries
+	failure error                 // the first from Deregister
 	closed  bool
 
 	deregistrations atomic.Uint64 // written under mu
@@ -59,7 +60,7 @@ func New[K any](r Registrar[K], cfg Config) (*Cache[K], error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Cache[K]{registrar: r, limits: l, stats: newStats()}
+	c := &Cache[K]{registrar: r, limits: l, holes: map[*entry[K]][]Range{}, stats: newStats()}
 	c.changed.L = &c.mu
 	c.holds.Init()
 	c.index.init()
@@ -85,6 +86,20 @@ func (c *Cache[K]) Acquire(b []byte, flags access.Flags) (Handle[K], error) {
 		c.settle(e)
 	}
 	return c.miss(request{Region: Region{Range: r}, flags: flags, first: first})
+}
+
+// TryAcquire is [Cache.Acquire] for a caller that must not wait for the registrar,
+// such as one that holds a lock. It registers nothing, and reports whether it had a hit.
+func (c *Cache[K]) TryAcquire(b []byte, flags access.Flags) (Handle[K], bool) {
+	first := unsafe.SliceData(b)
+	if e := c.index.find(Range{uintptr(unsafe.Pointer(first)), uintptr(len(b))}, flags); e != nil &&
+		(e.memory.trusted() || e.memory == MemoryAnonymous && watcher.Sync() || c.serves(e, allocation{})) {
+		if ticket, ok := c.holds.Taker()(&e.holds, first); ok {
+			return Handle[K]{c, e, ticket}, true
+		}
+		c.settle(e)
+	}
+	return Handle[K]{}, false
 }
 
 // AcquireRegion is [Cache.Acquire] for device memory, and for host memory that

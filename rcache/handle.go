@@ -1,6 +1,9 @@
 package rcache
 
 import (
+	"errors"
+	"slices"
+
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/rcache/internal/hold"
@@ -76,6 +79,31 @@ func (h *Handle[K]) Stale() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return e.stale || e.state > retired
+}
+
+// Unmapped reports whether some of b, which lies in h's range, is known to have been
+// unmapped or undeclared since h was acquired, whatever is at its address now. It tells
+// a buffer that is gone from one that is only [Handle.Stale] and can be acquired
+// again: its pages were discarded, its file was written, or a neighbour went.
+//
+// It makes system calls, so ask Stale first. An empty handle gives false.
+func (h *Handle[K]) Unmapped(b []byte) bool {
+	c, e, r := h.cache, h.entry, RangeOf(b)
+	if e == nil || e.memory == MemoryDevice {
+		return false
+	}
+	for _, err := range mappings(r) {
+		if errors.Is(err, access.ErrUnmapped) {
+			return true
+		}
+	}
+	if e.anchor != nil && !e.anchor.mapped(r) {
+		return true
+	}
+	watcher.Sync()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.holes[e], r.overlaps)
 }
 
 // Release gives the registration back and empties h. If the entry is stale or

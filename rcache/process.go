@@ -30,7 +30,8 @@ type change uint8
 
 const (
 	invalidated change = iota // all entries are stale
-	remapped                  // the watched entries are stale
+	discarded                 // the watched entries are stale
+	unmapped                  // the same, and their holders may ask what is gone
 	declared                  // the entries that need checks should give way to cheaper ones
 )
 
@@ -75,8 +76,12 @@ func (p *registry) announce(r Range, why change) {
 }
 
 // Changed implements [watch.Listener].
-func (p *registry) Changed(start, end uintptr) {
-	p.announce(between(start, end), remapped)
+func (p *registry) Changed(start, end uintptr, what watch.Change) {
+	why := discarded
+	if what == watch.Unmapped {
+		why = unmapped
+	}
+	p.announce(between(start, end), why)
 }
 
 // Settle implements [watch.Listener].
@@ -108,6 +113,7 @@ func (d *declaration) bytes() Range { return between(d.span.Start, d.span.End) }
 
 // intact matters to a miss that found d just before it ended.
 func (d *declaration) intact(Range) bool { return !d.ended.Load() }
+func (d *declaration) mapped(Range) bool { return !d.ended.Load() }
 func (d *declaration) release()          {}
 
 // Declare promises that the host memory r stays mapped as it is, with the same

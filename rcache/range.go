@@ -33,6 +33,21 @@ func (r Range) union(o Range) Range { return between(min(r.Addr, o.Addr), max(r.
 // clip returns the part of r in o, which must overlap it.
 func (r Range) clip(o Range) Range { return between(max(r.Addr, o.Addr), min(r.End(), o.End())) }
 
+func (r Range) overlaps(o Range) bool { return r.Addr < o.End() && o.Addr < r.End() }
+
+// mergeInto adds r to a set of ranges that do not overlap.
+func (r Range) mergeInto(set []Range) []Range {
+	rest := set[:0]
+	for _, o := range set {
+		if r.overlaps(o) {
+			r = r.union(o)
+		} else {
+			rest = append(rest, o)
+		}
+	}
+	return append(rest, r)
+}
+
 func (r Range) round(pageSize uintptr) Range {
 	return between(r.Addr&^(pageSize-1), (r.End()+pageSize-1)&^(pageSize-1))
 }

@@ -20,8 +20,14 @@ func (c *Cache[K]) end(r Range, why change) {
 		c.invalidate(entries...)
 	case declared:
 		c.retire(slices.DeleteFunc(entries, func(e *entry[K]) bool { return e.memory.trusted() })...)
-	case remapped:
-		c.invalidate(slices.DeleteFunc(entries, func(e *entry[K]) bool { return !e.memory.watched() || e.anchor == nil })...)
+	case discarded, unmapped:
+		entries = slices.DeleteFunc(entries, func(e *entry[K]) bool { return !e.memory.watched() || e.anchor == nil })
+		c.invalidate(entries...)
+		for _, e := range entries {
+			if why == unmapped && e.state < leaving {
+				c.holes[e] = r.clip(e.bytes()).mergeInto(c.holes[e])
+			}
+		}
 	}
 }
 
@@ -152,6 +158,7 @@ func (c *Cache[K]) forget(e *entry[K], err error) {
 		c.unpin(o, err != nil)
 	}
 	c.entries.remove(e)
+	delete(c.holes, e)
 	c.stats.Bytes -= e.size()
 	c.changed.Broadcast()
 	if c.closed && c.entries.len() == 0 {

@@ -6,14 +6,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const queueLen = 8192
+const ringLen = 8192
 
-// A queue is written only by the reader, in reader.c, which never waits and so
+// A ring is written only by the reader, in reader.c, which never waits and so
 // overwrites events that nobody has taken.
-type queue struct {
-	turns  atomic.Uint64 // odd from before the reader takes an event until head counts it
+type ring struct {
 	head   atomic.Uint64 // the number of events so far
-	events [queueLen]struct{ start, end, movedTo atomic.Uint64 }
+	events [ringLen]struct{ start, end, movedTo atomic.Uint64 }
+}
+
+// A queue has a ring for each kind of change, so that an allocator's flood of
+// discards does not hide an unmapping.
+type queue struct {
+	turns atomic.Uint64 // odd from before the reader takes an event until count includes it
+	count atomic.Uint64 // the sum of the heads
+	rings [changes]ring
 }
 
 // maxPauses is how often Sync pauses for other threads' changes: a millisecond or two.
@@ -40,7 +47,7 @@ func (w *Watcher) Sync() bool {
 			pause(try)
 		}
 	}
-	if s.queue.head.Load() != w.told.Load() {
+	if s.queue.count.Load() != w.told.Load() {
 		w.drain(s)
 	}
 	return quiet
@@ -49,7 +56,7 @@ func (w *Watcher) Sync() bool {
 // Poll tells the listener of the changes that are in the queue. It makes no
 // system call if there are none.
 func (w *Watcher) Poll() {
-	if s := w.source.Load(); s != nil && s.queue.head.Load() != w.told.Load() {
+	if s := w.source.Load(); s != nil && s.queue.count.Load() != w.told.Load() {
 		w.drain(s)
 	}
 }
@@ -65,22 +72,32 @@ func pause(try int) {
 
 func (w *Watcher) drain(s *source) {
 	w.draining.Lock()
-	head := s.queue.head.Load()
-	for i := w.told.Load(); i < head; i++ {
-		e := &s.queue.events[i%queueLen]
+	count := s.queue.count.Load()
+	for change := range changes {
+		w.tell(s, change)
+	}
+	w.told.Store(count)
+	w.draining.Unlock()
+	w.Listener.Settle()
+}
+
+// tell passes on the events of one ring.
+func (w *Watcher) tell(s *source, change Change) {
+	r := &s.queue.rings[change]
+	head := r.head.Load()
+	for i := w.tails[change]; i < head; i++ {
+		e := &r.events[i%ringLen]
 		start, end, movedTo := uintptr(e.start.Load()), uintptr(e.end.Load()), uintptr(e.movedTo.Load())
-		if s.queue.head.Load()-i >= queueLen { // overwritten, so anything may have changed
-			w.Listener.Changed(0, ^uintptr(0))
+		if r.head.Load()-i >= ringLen { // overwritten, so any page may have changed
+			w.Listener.Changed(0, ^uintptr(0), Discarded)
 			break
 		}
-		w.Listener.Changed(start, end)
+		w.Listener.Changed(start, end, change)
 		if movedTo != 0 { // the kernel goes on watching at the new address
 			w.mu.Lock()
 			w.abandon(s, movedTo, movedTo+end-start)
 			w.mu.Unlock()
 		}
 	}
-	w.told.Store(head)
-	w.draining.Unlock()
-	w.Listener.Settle()
+	w.tails[change] = head
 }

@@ -10,14 +10,19 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { EVENT_REMAP = 0x14, QUEUE_LEN = 8192 };
+enum { EVENT_REMAP = 0x14, EVENT_REMOVE = 0x15, RING_LEN = 8192 };
 
-// The same as queue in events.go.
-struct queue {
-  _Atomic uint64_t turns, head;
+// The same as ring and queue in events.go.
+struct ring {
+  _Atomic uint64_t head;
   struct {
     _Atomic uint64_t start, end, moved_to;
-  } events[QUEUE_LEN];
+  } events[RING_LEN];
+};
+
+struct queue {
+  _Atomic uint64_t turns, count;
+  struct ring discards, unmappings;
 };
 
 struct reader {
@@ -34,11 +39,13 @@ struct message {
 
 static void publish(struct queue *q, const struct message *m) {
   int moved = m->event == EVENT_REMAP;
-  uint64_t i = q->head % QUEUE_LEN;
-  q->events[i].start = m->arg[0];
-  q->events[i].end = moved ? m->arg[0] + m->arg[2] : m->arg[1];
-  q->events[i].moved_to = moved ? m->arg[1] : 0;
-  q->head++;
+  struct ring *r = m->event == EVENT_REMOVE ? &q->discards : &q->unmappings;
+  uint64_t i = r->head % RING_LEN;
+  r->events[i].start = m->arg[0];
+  r->events[i].end = moved ? m->arg[0] + m->arg[2] : m->arg[1];
+  r->events[i].moved_to = moved ? m->arg[1] : 0;
+  r->head++;
+  q->count++;
 }
 
 static void *read_events(void *arg) {

@@ -23,11 +23,21 @@ const MaxWatches = 4096
 // ErrLimit reports that [MaxWatches] mappings are watched.
 var ErrLimit = errors.New("too many mappings are watched")
 
+// A Change is what has happened to watched memory.
+type Change uint8
+
+// The changes.
+const (
+	Discarded Change = iota // the pages may be others now
+	Unmapped                // the mapping is gone too, or has moved
+	changes
+)
+
 // A Listener hears of changes, on the goroutines that call [Watcher.Sync] and [Watcher.Poll].
 type Listener interface {
-	// Changed says that the pages in [start, end) may be others now. It runs
-	// under a lock and must not call the watcher.
-	Changed(start, end uintptr)
+	// Changed tells of a change to [start, end). It runs under a lock and must
+	// not call the watcher.
+	Changed(start, end uintptr, change Change)
 	// Settle follows a run of Changed calls, under no lock.
 	Settle()
 }
@@ -43,6 +53,7 @@ type Watcher struct {
 	told   atomic.Uint64 // events that the listener has heard; written under draining
 
 	draining sync.Mutex
+	tails    [changes]uint64 // told, for each ring; guarded by draining
 
 	mu      sync.Mutex
 	watches interval.Tree[*Watch] // by their mappings
@@ -81,7 +92,7 @@ func (w *Watcher) Add(start, end uintptr) (*Watch, error) {
 	if watch == nil && w.watches.Len() >= MaxWatches {
 		return nil, ErrLimit
 	}
-	from, to, now := start, end, sighting{start, end, s.queue.head.Load()}
+	from, to, now := start, end, sighting{start, end, s.queue.count.Load()}
 	if watch == nil || watch.latest != now {
 		from, to = withNeighbours(start, end)
 	}
