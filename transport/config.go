@@ -14,10 +14,11 @@ type Config struct {
 	// one fails at the sender with ErrTooLarge. The default is 64 GiB.
 	MaxMessageBytes int64
 
-	// MaxUnexpectedBytes is how much may arrive ahead of its receives before the
-	// sender has to wait. An eager message counts as its length plus 256 bytes,
-	// and a large one, which stays with its sender, as 428. The default is 4 MiB.
-	// The sender also waits while 1,024 large messages are unreceived.
+	// MaxUnexpectedBytes is how much may arrive ahead of its receives without the
+	// sender waiting, which it does from about 1.25 times that. An eager message
+	// counts as its length plus 256 bytes, and a large one, which stays with its
+	// sender, as 428. The default is 4 MiB. The sender also waits while 1,024 large
+	// messages are unreceived.
 	MaxUnexpectedBytes int64
 
 	// MaxHandshakes bounds the connections that a listener has taken and Accept

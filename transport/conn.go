@@ -4,7 +4,8 @@ import (
 	"context"
 	"net"
 
-	"github.com/pinpool/pinpool/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // Conn joins two processes. Any number of goroutines may use it at once. It
@@ -58,17 +59,17 @@ func (c *Conn) Close() error { return c.engine().Close() }
 
 // Listener accepts connections. Handshakes run in the background, so a slow or
 // bad peer does not hold up or fail Accept.
-type Listener engine.Listener
+type Listener handshake.Listener
 
 // Accept returns the next connection.
 func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
-	c, err := (*engine.Listener)(l).Accept(ctx)
+	c, err := (*handshake.Listener)(l).Accept(ctx)
 	return (*Conn)(c), err
 }
 
 // Addr is the address that peers dial.
-func (l *Listener) Addr() net.Addr { return (*engine.Listener)(l).Addr() }
+func (l *Listener) Addr() net.Addr { return (*handshake.Listener)(l).Addr() }
 
 // Close stops listening, and wakes Accept with ErrClosed. Connections that
 // Accept has returned stay open. A second Close returns nil.
-func (l *Listener) Close() error { return (*engine.Listener)(l).Close() }
+func (l *Listener) Close() error { return (*handshake.Listener)(l).Close() }

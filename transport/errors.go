@@ -1,9 +1,9 @@
 package transport
 
 import (
-	"github.com/pinpool/pinpool/internal/engine"
 	"github.com/pinpool/pinpool/internal/link"
-	"github.com/pinpool/pinpool/internal/safecopy"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
 // Errors that say why a connection has ended or was not made. Test for these

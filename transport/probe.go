@@ -3,7 +3,7 @@ package transport
 import (
 	"context"
 
-	"github.com/pinpool/pinpool/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/engine"
 )
 
 // Message is a message that a probe has claimed: no other receive or probe gets
@@ -38,7 +38,7 @@ func (m Message) Recv(ctx context.Context, b []byte) (n int, err error) { return
 // StartRecv is Recv as a started request. Started again, the request receives
 // the next message with the same tag.
 func (m Message) StartRecv(b Buf) (Request, error) {
-	r, err := m.m.Begin(b.host, b.device)
+	r, err := m.m.Begin(b.b)
 	return Request{r}, err
 }
 

@@ -3,7 +3,7 @@ package transport
 import (
 	"context"
 
-	"github.com/pinpool/pinpool/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/engine"
 )
 
 // Request is a send or a receive that runs while the caller does something
@@ -14,28 +14,28 @@ import (
 type Request struct{ r engine.Request }
 
 // NewSend makes a persistent send, without starting it. It finds out what b is,
-// registers it and chooses its path now, so that Start does none of that. b has
-// to stay mapped until the request is freed.
+// registers it and chooses its path now, so that Start does that only if the answer
+// may no longer hold. b has to stay mapped until the request is freed.
 func (c *Conn) NewSend(tag Tag, b Buf) (Request, error) {
-	r, err := c.engine().New(engine.Sending, engine.Tag(tag), b.host, b.device)
+	r, err := c.engine().New(engine.Sending, engine.Tag(tag), b.b)
 	return Request{r}, err
 }
 
 // NewRecv makes a persistent receive, as NewSend makes a send.
 func (c *Conn) NewRecv(tag Tag, b Buf) (Request, error) {
-	r, err := c.engine().New(engine.Receiving, engine.Tag(tag), b.host, b.device)
+	r, err := c.engine().New(engine.Receiving, engine.Tag(tag), b.b)
 	return Request{r}, err
 }
 
 // StartSend makes a send and starts it.
 func (c *Conn) StartSend(tag Tag, b Buf) (Request, error) {
-	r, err := c.engine().Begin(engine.Sending, engine.Tag(tag), b.host, b.device)
+	r, err := c.engine().StartSend(engine.Tag(tag), b.b)
 	return Request{r}, err
 }
 
 // StartRecv makes a receive and starts it.
 func (c *Conn) StartRecv(tag Tag, b Buf) (Request, error) {
-	r, err := c.engine().Begin(engine.Receiving, engine.Tag(tag), b.host, b.device)
+	r, err := c.engine().StartRecv(engine.Tag(tag), b.b)
 	return Request{r}, err
 }
 

@@ -1,8 +1,8 @@
 package transport
 
 import (
-	"github.com/pinpool/pinpool/internal/engine"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/engine"
 )
 
 // Tag tells streams of messages apart. No value is reserved.

@@ -46,3 +46,6 @@ func (*Queue) Sleep() error                                { return errNoCgo }
 func (*Queue) Interrupt()                                  {}
 func (*Queue) Halt() error                                 { return errNoCgo }
 func (*Queue) Close() error                                { return errNoCgo }
+
+// CloseOnFork has nothing to do in a program without the C library.
+func CloseOnFork(uintptr) (undo func()) { return func() {} }

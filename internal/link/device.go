@@ -1,17 +1,11 @@
 package link
 
-import (
-	"sync/atomic"
+import "github.com/pinpool/pinpool/rcache"
 
-	"github.com/pinpool/pinpool/rcache"
-)
+// This file is device memory as the transport sees it. Package mpool/cuda
+// implements it, so neither imports the other, and the driver comes with the buffer.
 
-// DeviceSupport is set when a package that implements Backend is initialised.
-// A handshake tells the peer, without starting any driver.
-var DeviceSupport atomic.Bool
-
-// DeviceMemory is what mpool/cuda hands to the transport, so that neither
-// imports the other.
+// DeviceMemory is transport.DeviceMemory.
 type DeviceMemory interface {
 	// Span describes the memory without calling the driver. The zero Span
 	// stands for memory that is invalid, such as a freed buffer.
@@ -20,7 +14,7 @@ type DeviceMemory interface {
 
 // Span is a stretch of device memory.
 type Span struct {
-	// Backend is comparable, and the same for all memory that can share a lane.
+	// Backend is comparable, and the same for all memory of one driver.
 	Backend Backend
 	Region  rcache.Region
 	// Owner is whatever else the backend knows about the allocation.
@@ -36,17 +30,24 @@ type Allocation interface {
 	Stale() bool
 }
 
-// Backend is a device driver as the transport sees it. Its methods are called
-// from many connections at once.
+// Backend is a device driver. Its methods are called from many goroutines at
+// once, and only Owns under a connection's lock.
 type Backend interface {
-	// Stage prepares s for one request. It should be cheap, and take pinned
-	// memory only when Read or Write needs it.
-	Stage(s *Span) (Staging, error)
-	// NewLane makes the IPC lane of one connection within this machine.
-	NewLane(peer DevicePeer) DeviceLane
-	// DMABuf exports the pages that cover s for a network card. The caller
-	// closes fd; s begins at offset in it.
-	DMABuf(s *Span) (fd int, offset uint64, err error)
+	// Stage prepares s for one request. It should take pinned memory only when
+	// Read or Write needs it.
+	Stage(s Span) (Staging, error)
+	// DMABuf exports the pages that cover r for a network card. The caller
+	// closes fd; r begins at offset in it.
+	DMABuf(r rcache.Region) (fd int, offset uint64, err error)
+	// Export names s for other processes of this machine.
+	Export(s Span) (Handle, error)
+	// Owns reports whether this process has exported an allocation.
+	Owns(id AllocationID) bool
+	// OnFree has f called before an exported allocation is freed, until stop is called.
+	OnFree(f func(AllocationID)) (stop func())
+	// NewCopier makes a Copier for the device that s is on. It opens no
+	// allocation for which freed reports true.
+	NewCopier(s Span, freed func(AllocationID) bool) (Copier, error)
 }
 
 // Staging orders one request after a stream, and copies its device memory
@@ -68,31 +69,26 @@ type Staging interface {
 	Release()
 }
 
-// MaxNotice is the largest notice that device lanes exchange.
-const MaxNotice = 48
+// AllocationID tells an exported allocation from all others.
+type AllocationID struct{ Process, Serial uint64 }
 
-// DevicePeer is what a device lane knows about the other end.
-type DevicePeer struct {
-	SameProcess bool
-	// AllowPush is this side's setting, and PeerAllowsPush the other's.
-	AllowPush, PeerAllowsPush bool
-	// Leader is true at exactly one end, for when one must issue all copies.
-	Leader bool
-	// Notify passes a notice to the peer's lane, in order with other notices
-	// but not with frames, and wakes an idle peer. Any goroutine may call it at
-	// any time; it copies the notice and never blocks. A peer that has no lane
-	// sends the notice back.
-	Notify func(notice []byte)
+// Handle is a stretch of an exported allocation.
+type Handle struct {
+	IPC         [64]byte
+	Device      [16]byte // the same in every process
+	Allocation  AllocationID
+	Offset, Len int
 }
 
-// DeviceLane moves messages between the device memory of two processes.
-type DeviceLane interface {
-	Lane
-	// Notice delivers a notice, which must be checked. Unlike the other
-	// methods it is called without the connection's lock, also after Stop.
-	Notice(notice []byte) error
-	// Stop waits until the copies that were started have ended.
-	Stop()
-	// Close frees the lane, after the release of every Source and Sink.
+// Copier copies between one device and the memory that Handles name, and keeps
+// that memory open. Its methods but Forget are called by one goroutine at a time.
+type Copier interface {
+	// Start begins c between local and remote. If remote does not lie in its
+	// allocation, the error matches ErrProtocol.
+	Start(local Span, remote Handle, c Copy) (Transfer, error)
+	// Forget drops an allocation that its owner is freeing. If that was open, it
+	// returns a function that closes it, which waits for this process's kernels.
+	Forget(id AllocationID) (closeIt func())
+	// Close waits for the copies that were started, and has all memory closed.
 	Close()
 }

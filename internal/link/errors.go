@@ -18,11 +18,5 @@ func Violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrProtocol, fmt.Sprintf(format, args...))
 }
 
-// VersionMismatch returns an error that matches ErrVersion.
-func VersionMismatch(format string, ours, theirs uint32) error {
-	return fmt.Errorf("%w: its %s format is version %d and ours is %d; build both programs with the same pinpool release",
-		ErrVersion, format, theirs, ours)
-}
-
 // Fatal reports whether err from a transfer ends the connection.
 func Fatal(err error) bool { return errors.Is(err, ErrProtocol) || errors.Is(err, ErrPeerLost) }

@@ -1,10 +1,46 @@
 package link
 
-// MaxDescriptor is the most that Describe and Invite may append.
-const MaxDescriptor = 160
+import (
+	"errors"
 
-// Buffer is the memory of one request: host bytes, or device memory if
-// Device.Backend is set.
+	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/rcache"
+)
+
+// Lane is a Link that can move bytes directly between buffers. It first binds a
+// buffer: finds its file, registers it or exports it. It then runs transfers
+// between bound buffers, several at once, which finish in any order.
+//
+// An error from a Lane, a Binding or a Transfer is no failure, unless it is
+// [Fatal]. It is the reason, shown to the user, why a message travels as frames.
+type Lane interface {
+	// Bind prepares b for the peer to read (access.RemoteRead), or to be written
+	// (access.LocalWrite). Any goroutine calls it, without the connection's lock.
+	// With the effort Quick it may be under the lock.
+	Bind(b Buffer, rights access.Flags, effort Effort) (Binding, error)
+
+	// SetWithdrawn sets or clears the flag by which the peer learns, without
+	// any help from this process, that it must not accept what it read for t.
+	SetWithdrawn(t Ticket, withdrawn bool)
+	// Withdrawn reads the peer's flag for t, ordered after the transfers that
+	// have finished. A lane that must fetch the flag does so as the last step
+	// of a transfer, and remembers the answer.
+	Withdrawn(t Ticket) bool
+}
+
+// Effort says how long Bind may take.
+type Effort bool
+
+// The efforts.
+const (
+	Quick Effort = false // give ErrSlow rather than pin pages or wait for a driver
+	Full  Effort = true
+)
+
+// ErrSlow says that a buffer cannot be bound with the effort Quick.
+var ErrSlow = errors.New("transport: the buffer is not bound yet")
+
+// Buffer is a stretch of host memory, or of device memory if Device.Backend is set.
 type Buffer struct {
 	Host   []byte
 	Device Span
@@ -13,77 +49,82 @@ type Buffer struct {
 // OnDevice reports whether b is device memory.
 func (b *Buffer) OnDevice() bool { return b.Device.Backend != nil }
 
-// Len is the size of b in bytes.
-func (b *Buffer) Len() int {
+// Range is where b lies.
+func (b *Buffer) Range() rcache.Range {
 	if b.OnDevice() {
-		return int(b.Device.Region.Len)
+		return b.Device.Region.Range
 	}
-	return len(b.Host)
+	return rcache.RangeOf(b.Host)
 }
 
-// Lane prepares buffers for direct transfers. This is where a buffer is
-// classified and registered; a persistent request does it once.
-//
-// An error is no failure. It is the reason, shown to the user, why messages of
-// that buffer travel as frames.
-type Lane interface {
-	Source(b *Buffer) (Source, error)
-	Sink(b *Buffer) (Sink, error)
-}
+// MaxDescriptor is the most that Describe and Invite may append.
+const MaxDescriptor = 160
 
-// Source is a send buffer that the peer can fetch.
-type Source interface {
-	// Stale reports whether the buffer is known to have lost its memory.
-	Stale() bool
-	// Describe begins one announcement, and appends to dst what the peer needs
-	// to fetch the buffer. A route of Pipelined asks for frames this time.
+// Binding is a buffer that a Lane has prepared. The peer is told of it for one
+// message at a time.
+type Binding interface {
+	// Check says whether the binding can serve another message.
+	Check() Freshness
+	// Describe appends to dst what the peer needs to read the buffer, which it
+	// may do until Finish. A route of Pipelined asks for frames this time.
 	Describe(dst []byte) ([]byte, Route)
-	// Finish ends one announcement: the peer has answered, or never will. A
-	// withdrawn announcement can outlast the next Describe.
-	Finish()
-	// Release frees the source, after the last Finish.
+	// Invite lets the peer write an offered message from an offset on, until
+	// Finish, and appends to dst where to. With o.Len it declines.
+	Invite(dst []byte, o Offer) (target []byte, from int)
+	// Finish ends a description or an invitation. taken is the path that the
+	// peer chose in the end, or 0 if it never said.
+	Finish(taken Path)
+	// Start begins a transfer, and says which path it takes.
+	Start(c Copy) (Transfer, Route, error)
+	// Release frees the binding, after its last Finish and the end of its
+	// transfers. It may be called without the connection's lock.
 	Release()
 }
 
-// Sink is a receive buffer that can fetch from the peer, one message at a time.
-type Sink interface {
-	Transfer
-	// Stale reports whether the buffer is known to have lost its memory.
-	Stale() bool
-	// Fetch starts to copy the first n bytes of an offered message, which fits
-	// the buffer; n is below o.Len, and may be 0, only after an Invite. The offer
-	// comes from the peer, must be checked, and is valid until the transfer ends.
-	// An error from Fetch or Poll is treated like one from [Lane], unless it
-	// matches ErrProtocol or ErrPeerLost.
-	Fetch(o *Offer, n int) error
-	// Route says how the transfer that just finished went.
-	Route() Route
-	// Release frees the sink. No transfer is running.
-	Release()
+// Freshness is what has become of a buffer since it was bound.
+type Freshness uint8
+
+// The answers of Binding.Check.
+const (
+	Fresh    Freshness = iota
+	Outdated           // it has to be bound again
+	Unmapped           // it is gone, whatever lies at its address now
+)
+
+// FreshnessOf is Check for a binding that holds h for b.
+func FreshnessOf[K any](h *rcache.Handle[K], b []byte) Freshness {
+	switch {
+	case !h.Stale():
+		return Fresh
+	case h.Unmapped(b):
+		return Unmapped
+	}
+	return Outdated
 }
 
-// Inviter is a Sink that may let the sender write part of a message.
-type Inviter interface {
-	// Invite returns the offset from which the sender is to write the rest of
-	// the message, and appends to dst where to. With o.Len it declines.
-	Invite(dst []byte, o *Offer) (target []byte, from int)
+// Offer is the announcement of a large message. It comes from the peer.
+type Offer struct {
+	Len        int
+	Path       Path // the route of the sender's Describe; a binding may be offered any
+	Descriptor []byte
 }
 
-// Pusher is a Source that can accept an invitation. If it fails, the receiver
-// fetches the whole message.
-type Pusher interface {
-	Transfer
-	// Push starts to write the buffer's bytes, from an offset within it to its
-	// end. The target comes from the peer, and is valid only during the call.
-	Push(target []byte, from int) error
+// Copy moves the bytes from Offset up to End of a message, at least one, between a
+// bound buffer that holds it and the peer's.
+type Copy struct {
+	Offset, End int
+	// Write says that they go to the peer, whose Invite made the descriptor.
+	// Otherwise they come from it, and Remote is its offer. It must be checked,
+	// and is valid until the transfer ends.
+	Write  bool
+	Remote Offer
 }
 
 // Transfer is a copy that has been started. It always runs to its end, unless
 // the link is stopped, so it must not depend on the peer's process being awake.
-// The engine starts all the transfers it can before it polls the oldest.
 type Transfer interface {
 	// Poll does a bounded amount of work. After an error, as after Finished,
-	// the transfer touches the buffer no more.
+	// the transfer touches the buffer no more and is not polled again.
 	Poll() (Progress, error)
 }
 
@@ -97,15 +138,6 @@ const (
 	Waiting              // for something that wakes an armed link
 	Unsignalled          // for something that wakes nobody, so the engine sets a timer
 )
-
-// Offer is the announcement of a large message.
-type Offer struct {
-	Ticket     Ticket
-	Len        int
-	Path       Path // the route of the sender's Describe; a sink may be offered any
-	Forbid     Path // the paths that either side forbids
-	Descriptor []byte
-}
 
 // Route is the path of a message, and the reason if there is a faster one that
 // its kind of memory usually takes.

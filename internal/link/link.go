@@ -1,44 +1,23 @@
 // Package link is the contract between the protocol engine and the things that
-// carry its bytes: shared memory, verbs and CUDA.
+// carry its bytes: shared memory, verbs and GPUs.
 //
-// A [Link] carries small frames reliably and in order. Its [Lane] moves large
-// messages directly between the two processes' buffers. The engine does the
-// rest: tags, matching, flow control, waiting, and the fallback of sending a
-// large message as frames.
+// A [Link] is frames in order, and a way to sleep and be woken. It may also be a
+// [Lane], which moves large messages directly between the two processes' buffers.
+// The engine does the rest: tags, matching, flow control, waiting, and sending a
+// large message as frames where there is no direct way.
 //
-// The engine calls every method in this package under its connection's lock,
-// except [Link.Sleep]. So none needs a lock against the others, none may wait
-// for the peer, and in the steady state none may allocate.
+// The engine calls a method under its connection's lock unless the method says
+// otherwise. So those need no lock against each other, must not wait for the
+// peer, and in the steady state must not allocate.
 package link
 
 import "github.com/pinpool/pinpool/internal/lock"
 
-// Header is the fixed part of a frame. A link carries it unchanged and gives
-// no meaning to it.
-type Header struct {
-	Kind   uint8
-	Ticket Ticket
-	Word   uint64
-}
-
-// Ticket names a large message from its announcement until the receiver's
-// answer. It is below [Tickets], and each direction has its own.
-type Ticket uint16
-
-const (
-	// Tickets is how many large messages one side can have announced at once.
-	Tickets = 1024
-	// MinPayload is the least that a link's frames must be able to carry.
-	MinPayload = 1024
-)
-
 // Link is one end of a connection whose handshake is over.
 //
-// An error from any of its own methods ends the connection, unless the method
+// An error from any of its methods ends the connection, unless the method
 // says otherwise. It should match [ErrPeerLost] or [ErrProtocol].
 type Link interface {
-	Lane
-
 	// Peer says who is at the other end.
 	Peer() Peer
 	// MaxPayload is the largest payload of a frame, the same at both ends.
@@ -49,7 +28,7 @@ type Link interface {
 	// the error matches safecopy.ErrFault, nothing is sent and the link lives on.
 	Send(h Header, payload []byte) (sent bool, err error)
 	// Peek returns the next frame, or nil if none has come. It is also where a
-	// link does its own housekeeping, since the engine calls it in a tight loop.
+	// link does its own housekeeping, since the engine calls it in every pass.
 	// The frame is valid until Advance; the peer may be able to change its
 	// payload meanwhile. After the last frame of a peer that called Shutdown,
 	// the error is io.EOF.
@@ -65,38 +44,26 @@ type Link interface {
 	Arm()
 	// Disarm says that the engine polls again. It only saves wake-ups.
 	Disarm()
-	// Sleep parks in the netpoller until the wake-up that Arm asked for, and may
-	// return early. It fails when the peer has gone or Stop was called, armed or
-	// not. One goroutine calls it in a loop, without the connection's lock.
-	// After it fails, the engine still reads the frames that have arrived.
+	// Nudge makes the peer's Sleep return although it is not armed, unless it is
+	// known to have read all frames or was nudged since the last. Such a peer is
+	// between two calls, and only its timer would look. It only saves time.
+	Nudge()
+	// Sleep parks in the netpoller until a wake-up, and may return early. It fails
+	// when the peer has gone or Stop was called, armed or not. One goroutine calls
+	// it in a loop, without the connection's lock. After it fails, the engine
+	// still reads the frames that have arrived.
 	Sleep() error
-
-	// SetWithdrawn sets or clears the flag by which the peer learns, without
-	// any help from this process, that it must not accept what it read for t.
-	SetWithdrawn(t Ticket, withdrawn bool)
-	// Withdrawn reads the peer's flag for t, ordered after the transfer that
-	// just finished. A link that must fetch the flag does so as the last step
-	// of that transfer, and remembers the answer.
-	Withdrawn(t Ticket) bool
 
 	// Shutdown marks the end of this side's frames. The engine repeats it, and
 	// keeps calling Peek, until it reports that Stop would lose none of them.
 	Shutdown() (flushed bool, err error)
 	// Stop ends all transfers and makes Sleep fail. When it returns, this side
 	// touches no buffer any more, and the peer cannot accept anything that it
-	// reads from now on. Only Release, Finish and Close are called afterwards.
+	// reads from now on. Only Bind, Finish, Release and Close follow.
 	Stop()
-	// Close frees the link, after Stop and the release of every Source and Sink.
-	// Sleep may not have returned yet.
+	// Close frees the link, after Stop and the release of every Binding. Sleep
+	// may not have returned yet.
 	Close() error
-}
-
-// Nudger is a Link that can wake a peer that is not armed. Such a peer is between
-// two calls, and if the next is long in coming, only its timer would look.
-type Nudger interface {
-	// Nudge makes the peer's Sleep return, unless it is known to have read all
-	// frames or was nudged since the last. The engine may call it in a loop.
-	Nudge()
 }
 
 // Catcher is a Link with a shorter way than Peek and Advance for a frame that
@@ -109,11 +76,30 @@ type Catcher interface {
 	Catch(h Header, dst []byte, polls int, held *lock.Mutex) int
 }
 
+// Header is the fixed part of a frame. A link carries it unchanged and gives
+// no meaning to it.
+type Header struct {
+	Kind   uint8
+	Ticket Ticket
+	Word   uint64
+}
+
 // Frame is one received frame.
 type Frame struct {
 	Header
 	Payload []byte
 }
+
+// Ticket names a large message from its offer until the receiver's answer.
+// It is below [Tickets], and each direction has its own.
+type Ticket uint16
+
+const (
+	// Tickets is how many large messages one side can have offered at once.
+	Tickets = 1024
+	// MinPayload is the least that a link's frames must be able to carry.
+	MinPayload = 1024
+)
 
 // Peer says who is at the other end of a link.
 type Peer struct {

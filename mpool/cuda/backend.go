@@ -5,9 +5,8 @@ import (
 
 	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/rcache"
 )
-
-func init() { link.DeviceSupport.Store(true) }
 
 // backend is this package as the transport sees it.
 type backend struct{}
@@ -42,13 +41,28 @@ func memoryOf(s *link.Span) Memory {
 	return m
 }
 
-// DMABuf implements link.Backend. It needs only the span's Region, which a cache may have widened.
-func (backend) DMABuf(s *link.Span) (fd int, offset uint64, err error) {
-	d, err := Open(int(s.Region.Device - firstGPU))
+// Export implements link.Backend.
+func (backend) Export(s link.Span) (link.Handle, error) {
+	m := memoryOf(&s)
+	h, err := m.owner.handle(m.ptr, m.size)
+	return link.Handle{IPC: h.IPC, Device: h.GPU, Allocation: link.AllocationID(h.Allocation), Offset: h.Offset, Len: h.Len}, err
+}
+
+// Owns implements link.Backend.
+func (backend) Owns(id link.AllocationID) bool { return id.Process == thisProcess }
+
+// OnFree implements link.Backend.
+func (backend) OnFree(f func(link.AllocationID)) (stop func()) {
+	return OnFree(func(id AllocationID) { f(link.AllocationID(id)) })
+}
+
+// DMABuf implements link.Backend.
+func (backend) DMABuf(r rcache.Region) (fd int, offset uint64, err error) {
+	d, err := Open(int(r.Device - firstGPU))
 	if err != nil {
 		return -1, 0, err
 	}
-	r, page := s.Region, uintptr(os.Getpagesize())
+	page := uintptr(os.Getpagesize())
 	info, err := cudrv.System.Pointer(cudrv.Ptr(r.Addr))
 	if err != nil {
 		return -1, 0, wrap("asking about a pointer", err)

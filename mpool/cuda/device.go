@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
+	"github.com/pinpool/pinpool/internal/spare"
 	"github.com/pinpool/pinpool/numa"
 )
 
@@ -29,8 +30,8 @@ type Device struct {
 	ctx     cudrv.Context
 
 	// Streams and events are slow to make, so they are kept. Their number is the most that were in use at once.
-	streams spares[cudrv.Stream]
-	events  spares[cudrv.Event]
+	streams spare.Shared[cudrv.Stream]
+	events  spare.Shared[cudrv.Event]
 	bounce  atomic.Pointer[HostPool] // pinned memory for staging
 }
 
@@ -152,7 +153,7 @@ func (d *Device) bouncePool() (*HostPool, error) {
 }
 
 func (d *Device) takeStream() (cudrv.Stream, error) {
-	if s, ok := d.streams.take(); ok {
+	if s, ok := d.streams.Take(); ok {
 		return s, nil
 	}
 	s, err := d.ctx.NewStream()
@@ -160,32 +161,9 @@ func (d *Device) takeStream() (cudrv.Stream, error) {
 }
 
 func (d *Device) takeEvent() (cudrv.Event, error) {
-	if e, ok := d.events.take(); ok {
+	if e, ok := d.events.Take(); ok {
 		return e, nil
 	}
 	e, err := d.ctx.NewEvent()
 	return e, wrap("making an event", err)
-}
-
-// spares is a stack of things to use again.
-type spares[T any] struct {
-	mu    sync.Mutex
-	items []T
-}
-
-func (s *spares[T]) take() (item T, ok bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	last := len(s.items) - 1
-	if last < 0 {
-		return item, false
-	}
-	item, s.items = s.items[last], s.items[:last]
-	return item, true
-}
-
-func (s *spares[T]) put(item T) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.items = append(s.items, item)
 }

@@ -31,16 +31,14 @@ func TestPassingErrorDoesNotEndDeviceCopy(t *testing.T) {
 	}
 }
 
-func TestPassingErrorDoesNotEndStop(t *testing.T) {
+func TestPassingErrorDoesNotEndClose(t *testing.T) {
 	h, b := startPeer(t, peerConfig{}).export(300), alloc(t, newPool(t, cuda.PoolConfig{}), 2*mib)
-	lane, buffer, _ := newLane(t, b.Memory)
-	sink := must(lane.Sink(buffer))
-	defer sink.Release()
-	check(t, sink.Fetch(offerOf(h, h.Len), h.Len))
+	c := must(b.Span().Backend.NewCopier(b.Span(), neverFreed))
+	copying := must(fetch(c, b.Memory, h))
 	refuse(t, "Synchronize")
-	lane.Stop()
-	if progress, err := sink.Poll(); progress != link.Finished || err != nil {
-		t.Errorf("after Stop, Poll gave %v and %v", progress, err)
+	c.Close()
+	if progress, err := copying.Poll(); progress != link.Finished || err != nil {
+		t.Errorf("after Close, Poll gave %v and %v", progress, err)
 	}
 	check(t, holds(b.Memory, 300))
 }

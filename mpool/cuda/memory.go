@@ -241,7 +241,7 @@ func (m Memory) copyHost(host []byte, start func(cudrv.Stream) error) error {
 	if err != nil {
 		return err
 	}
-	defer d.streams.put(s)
+	defer d.streams.Put(s)
 	if err = start(s); errors.Is(err, cudrv.InvalidValue) {
 		return fmt.Errorf("cuda: copying %d bytes: %w; host bytes must lie in one pinned range or in none", len(host), err)
 	} else if err == nil {

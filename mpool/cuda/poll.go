@@ -82,7 +82,7 @@ func newQueue(d *Device) (*queue, error) {
 	}
 	e, err := d.takeEvent()
 	if err != nil {
-		d.streams.put(s)
+		d.streams.Put(s)
 		return nil, err
 	}
 	return &queue{device: d, stream: s, poller: poller{event: e}}, nil
@@ -151,6 +151,6 @@ func (q *queue) drain() {
 
 func (q *queue) close() {
 	q.drain()
-	q.device.streams.put(q.stream)
-	q.device.events.put(q.event)
+	q.device.streams.Put(q.stream)
+	q.device.events.Put(q.event)
 }

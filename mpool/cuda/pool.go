@@ -146,7 +146,7 @@ func freeAfter[T any](b alloc.Block[T], d *Device, s Stream) error {
 		return err
 	}
 	if err = d.ctx.Record(e, cudrv.Stream(s)); err != nil || !b.FreeAfter(fence{d, e}) {
-		d.events.put(e)
+		d.events.Put(e)
 	}
 	return wrap("recording an event on the caller's stream", err)
 }
@@ -159,7 +159,7 @@ type fence struct {
 func (f fence) Done() bool {
 	ended, _ := f.device.hasEnded(f.event) // a dead context uses no memory either
 	if ended {
-		f.device.events.put(f.event)
+		f.device.events.Put(f.event)
 	}
 	return ended
 }

@@ -2,10 +2,10 @@ package cuda
 
 import (
 	"cmp"
-	"sync"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/spare"
 )
 
 // stageSize is how much one copy between device and pinned memory moves.
@@ -38,12 +38,12 @@ func (s *stage) end() int { return s.offset + len(s.bytes) }
 
 func (s *stage) has(offset int) bool { return s.offset <= offset && offset < s.end() }
 
-var stagings = sync.Pool{New: func() any { return new(staging) }}
+var stagings spare.Pool[staging]
 
 // Stage implements link.Backend. The engine calls it once for every request, so this is where memory of another
 // library is checked against the driver.
-func (backend) Stage(span *link.Span) (link.Staging, error) {
-	m := memoryOf(span)
+func (backend) Stage(span link.Span) (link.Staging, error) {
+	m := memoryOf(&span)
 	if err := m.verify(); err != nil {
 		return nil, err
 	}
@@ -54,7 +54,7 @@ func (backend) Stage(span *link.Span) (link.Staging, error) {
 			return nil, err
 		}
 	}
-	s := stagings.Get().(*staging)
+	s := stagings.Take()
 	s.memory, s.event = m, event
 	return s, nil
 }
@@ -191,7 +191,7 @@ func (s *staging) End() (err error) {
 	}
 	err = cmp.Or(err, s.settle())
 	s.bounce.Free()
-	s.device().streams.put(s.stream)
+	s.device().streams.Put(s.stream)
 	s.front, s.back = stage{}, stage{}
 	return err
 }
@@ -199,7 +199,7 @@ func (s *staging) End() (err error) {
 func (s *staging) Release() {
 	_ = s.End() // a message that is cut off has no result to report
 	if s.memory.after.onStream {
-		s.device().events.put(s.event)
+		s.device().events.Put(s.event)
 	}
 	*s = staging{}
 	stagings.Put(s)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,16 +18,18 @@ import (
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/testenv"
-	"github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/internal/verbstest"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/rcache"
 )
 
-var (
-	check = verbstest.Check
-	fill  = transporttest.Fill
-)
+var check = verbstest.Check
+
+// fill writes bytes that depend on seed into b, and returns b.
+func fill(b []byte, seed int) []byte {
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(b)
+	return b
+}
 
 // queueOn makes a queue pair, and a route that lacks only the peer's number.
 func queueOn(t *testing.T, d *rdma.Device) (*ibv.Queue, ibv.Route) {

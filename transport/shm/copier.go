@@ -5,14 +5,18 @@ import (
 	"fmt"
 
 	"github.com/pinpool/pinpool/internal/link"
-	"github.com/pinpool/pinpool/internal/safecopy"
+	"github.com/pinpool/pinpool/transport/internal/list"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
 // copyStep is how much is copied under the connection's lock at a time.
 const copyStep = 4 << 20
 
-// copier is one direct copy between a buffer here and one of the peer's, in either direction.
+const hostPaths = link.Mapped | link.CrossMemory
+
+// copier implements link.Transfer for host memory, in either direction.
 type copier struct {
+	node    list.Node[copier]
 	link    *shmLink
 	writing bool
 	own     []byte // what is left of it
@@ -22,28 +26,73 @@ type copier struct {
 	addr    uintptr  // or its address
 }
 
-// start prepares to copy own to or from the same number of bytes at d. If d has
-// a segment that cannot be used, it says why, and is ready for a cross-memory copy.
-func (c *copier) start(l *shmLink, own []byte, d descriptor, writing bool) (unmapped error) {
-	*c = copier{link: l, writing: writing, own: own, addr: d.addr}
-	if d.segment == 0 {
-		return nil
+var (
+	errOfferOnDevice        = errors.New("shm: the message is in GPU memory and the receive buffer is not")
+	errMappedForbidden      = fmt.Errorf("shm: a Config forbids the path %v", link.Mapped)
+	errCrossMemoryForbidden = fmt.Errorf("shm: a Config forbids the path %v", link.CrossMemory)
+)
+
+// Start copies through a mapping if it can, and else by the kernel.
+func (b *binding) Start(cp link.Copy) (link.Transfer, link.Route, error) {
+	l, route := b.link, link.Route{Path: link.CrossMemory}
+	if !cp.Write && cp.Remote.Path&hostPaths == 0 {
+		return nil, route, errOfferOnDevice
 	}
-	s, err := l.findSegment(d.segment)
+	d, err := parseDescriptor(cp.Remote.Descriptor)
+	if err != nil {
+		return nil, route, err
+	}
+	c := l.newCopier()
+	c.writing, c.own, c.addr = cp.Write, b.bytes[cp.Offset:cp.End], d.addr+uintptr(cp.Offset)
+	if d.segment != 0 {
+		if route.Fallback = c.useSegment(d, cp); route.Fallback == nil {
+			return c, link.Route{Path: link.Mapped}, nil
+		}
+	}
+	switch {
+	// A receiver hears that its segment has failed only through a push that fails.
+	case route.Fallback != nil && (cp.Write || link.Fatal(route.Fallback)):
+		err = route.Fallback
+	case l.forbid&link.CrossMemory != 0:
+		err = errors.Join(route.Fallback, errCrossMemoryForbidden)
+	case l.memory.denied != nil:
+		err = errors.Join(route.Fallback, l.memory.denied)
+	default:
+		return c, route, nil
+	}
+	c.stop()
+	return nil, route, err
+}
+
+func (l *shmLink) newCopier() *copier {
+	c, ok := l.spareCopiers.Take()
+	if !ok {
+		c = &copier{link: l}
+		c.node.Owner = c
+	}
+	l.copiers.Push(&c.node)
+	return c
+}
+
+// useSegment makes c copy through the segment of d, or says why it cannot.
+func (c *copier) useSegment(d descriptor, cp link.Copy) error {
+	if c.link.forbid&link.Mapped != 0 {
+		return errMappedForbidden
+	}
+	s, err := c.link.findSegment(d.segment)
 	if err != nil {
 		return err
 	}
-	size := uint64(len(s.memory))
-	switch {
+	switch size := uint64(s.size); {
 	case s.err != nil:
 		err = s.err
-	case d.offset > size || uint64(len(own)) > size-d.offset || writing && !s.writable:
-		err = link.Violation("a buffer of %d bytes at %d, which its segment of %d does not allow", len(own), d.offset, size)
+	case d.offset > size || uint64(cp.End) > size-d.offset || cp.Write && !s.writable:
+		err = link.Violation("a buffer of %d bytes at %d, which its segment of %d does not allow", cp.End, d.offset, size)
 	default:
-		c.segment, c.mapped = s, s.memory[d.offset:]
+		c.segment, c.mapped = s, s.memory[d.offset:][cp.Offset:]
 		return nil
 	}
-	l.imports.release(s)
+	c.link.imports.release(s)
 	return err
 }
 
@@ -67,14 +116,6 @@ func (l *shmLink) findSegment(id segmentID) (*segment, error) {
 	return nil, errPeerGone // not fatal: the ring tells whether the peer closed or died
 }
 
-func (c *copier) path() link.Path {
-	if c.segment != nil {
-		return link.Mapped
-	}
-	return link.CrossMemory
-}
-
-// Poll implements link.Transfer.
 func (c *copier) Poll() (link.Progress, error) {
 	n := min(len(c.own), copyStep)
 	c.link.publishBefore(n)
@@ -112,4 +153,6 @@ func (c *copier) stop() {
 		c.link.imports.release(c.segment)
 	}
 	c.own, c.segment, c.mapped = nil, nil, nil
+	c.node.Unlink()
+	c.link.spareCopiers.Put(c)
 }

@@ -26,11 +26,11 @@ type peerMemory struct {
 	remote [2]unix.RemoteIovec
 }
 
-func (m *peerMemory) init(s *socket, pid int, theirs hello) {
-	m.socket, m.pid, m.want = s, pid, theirs.secret
+func (m *peerMemory) init(s *socket, pid int, secretAddr uintptr, want secret) {
+	m.socket, m.pid, m.want = s, pid, want
 	m.local[0].Base = &m.seen[0]
 	m.local[0].SetLen(len(m.seen))
-	m.remote[0] = unix.RemoteIovec{Base: theirs.secretAddr, Len: len(m.seen)}
+	m.remote[0] = unix.RemoteIovec{Base: secretAddr, Len: len(m.seen)}
 	if err := m.read(nil, 0); err != nil {
 		m.denied = explainDenial("this process cannot read the peer's memory", err)
 	}

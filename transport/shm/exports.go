@@ -4,15 +4,20 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/pinpool/pinpool/internal/lock"
 )
 
 // export is a file that the peer has been given.
 type export struct {
-	id    segmentID
-	users int // messages under way; guarded by exports.mu
+	id  segmentID
+	key exportKey
+	// The rest is guarded by exports.mu.
+	users int // messages under way
+	// failed says that the peer could not map it. That may pass, so it is passed anew once it has no users.
+	failed bool
 }
 
 type exportKey struct {
@@ -24,51 +29,64 @@ type exportKey struct {
 type exports struct {
 	socket *socket
 
-	mu     sync.Mutex
+	mu     lock.Mutex
 	passed *simplelru.LRU[exportKey, *export]
+	recent *export // the newest in passed, or nil; it spares a run of messages the lookup
 	lastID segmentID
 }
 
 func newExports(s *socket) *exports {
+	ex := &exports{socket: s}
 	// The only error is for a size below 1.
-	passed, _ := simplelru.NewLRU(maxSegments, func(_ exportKey, e *export) {
+	ex.passed, _ = simplelru.NewLRU(maxSegments, func(_ exportKey, e *export) {
+		ex.recent = nil
 		s.post(wire.AppendUint64([]byte{packetRetire}, uint64(e.id)))
 	})
-	return &exports{socket: s, passed: passed}
+	return ex
 }
 
-var errAllSegmentsBusy = errors.New("too many different files have messages under way")
+var (
+	errAllSegmentsBusy = errors.New("too many different files have messages under way")
+	errPeerCannotMap   = errors.New("shm: the peer could not map the buffer's file just now; its Status.Fallback says why")
+)
 
 // acquire passes a file to the peer unless it has it. It stays there until release.
 func (ex *exports) acquire(key exportKey) (*export, error) {
 	ex.mu.Lock()
 	defer ex.mu.Unlock()
-	e, ok := ex.passed.Get(key)
-	if !ok {
-		var err error
-		if e, err = ex.pass(key); err != nil {
+	if ex.recent == nil || ex.recent.key != key {
+		e, err := ex.find(key)
+		if err != nil {
 			return nil, fmt.Errorf("shm: passing shared memory to the peer: %w", err)
 		}
+		ex.recent = e
+	}
+	e := ex.recent
+	if e.failed {
+		return nil, errPeerCannotMap
 	}
 	e.users++
 	return e, nil
 }
 
-func (ex *exports) pass(key exportKey) (*export, error) {
+func (ex *exports) find(key exportKey) (*export, error) {
+	if e, ok := ex.passed.Get(key); ok {
+		return e, nil
+	}
 	if !ex.makeRoom() {
 		return nil, errAllSegmentsBusy
 	}
 	file, writable := key.file.file, byte(0)
 	if key.writable {
 		var err error
-		if file, err = os.OpenFile(fmt.Sprint("/proc/self/fd/", file.Fd()), os.O_RDWR, 0); err != nil {
+		if file, err = os.OpenFile(fmt.Sprint("/proc/thread-self/fd/", file.Fd()), os.O_RDWR, 0); err != nil {
 			return nil, err
 		}
 		defer file.Close()
 		writable = 1
 	}
 	ex.lastID++
-	e := &export{id: ex.lastID}
+	e := &export{id: ex.lastID, key: key}
 	body := wire.AppendUint64(wire.AppendUint64([]byte{packetSegment}, uint64(e.id)), uint64(key.file.size))
 	if err := ex.socket.send(append(body, writable), int(file.Fd())); err != nil {
 		return nil, err
@@ -92,10 +110,12 @@ func (ex *exports) makeRoom() bool {
 	return false
 }
 
-func (ex *exports) release(e *export) {
+func (ex *exports) release(e *export, failed bool) {
 	ex.mu.Lock()
 	defer ex.mu.Unlock()
-	e.users--
+	if e.users, e.failed = e.users-1, e.failed || failed; e.users == 0 && e.failed {
+		ex.passed.Remove(e.key)
+	}
 }
 
 // retire makes the peer unmap a file that no message uses.

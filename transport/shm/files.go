@@ -47,6 +47,9 @@ type fileTable struct {
 	unused map[*sharedFile]*time.Timer
 }
 
+// unlimited suits entries that pin nothing. A limit would let idle requests crowd out the others.
+var unlimited = rcache.Config{MaxBytes: math.MaxInt64 / 2, MaxEntries: math.MaxInt32}
+
 const lingerTime = time.Second
 
 // process holds the table while any connection uses it, since the address
@@ -63,7 +66,7 @@ func joinFileTable(ex *exports) (*fileTable, error) {
 	if t == nil {
 		t = &fileTable{files: map[mapfile.ID]*sharedFile{}, links: map[*exports]struct{}{}, unused: map[*sharedFile]*time.Timer{}}
 		var err error
-		if t.cache, err = rcache.New(t, rcache.Config{MaxBytes: math.MaxInt64 / 2}); err != nil {
+		if t.cache, err = rcache.New(t, unlimited); err != nil {
 			return nil, err
 		}
 		process.table = t
@@ -103,7 +106,10 @@ func (t *fileTable) Register(r rcache.Region, _ access.Flags) (place, error) {
 		return place{}, err
 	}
 	p := place{bias: biasOf(m), writable: m.Prot&access.ProtWrite != 0}
-	if p.file, err = t.open(m, p.bias+int64(r.End())); err != nil {
+	switch p.file, err = t.open(m, p.bias+int64(r.End())); {
+	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ENOMEM):
+		return place{}, err // it may pass, so the cache must not keep it
+	case err != nil:
 		p.unshared = fmt.Errorf("shm: the peer cannot map %v: %w", m, err)
 	}
 	return p, nil

@@ -9,8 +9,8 @@ import (
 	"time"
 	"unsafe"
 
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // lifelineFD is the first of a command's ExtraFiles.

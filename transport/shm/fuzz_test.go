@@ -11,8 +11,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/link"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func socketPair(t *testing.T) (ends [2]*net.UnixConn) {
@@ -45,7 +48,7 @@ func greeted(t *testing.T, speak func(peer *net.UnixConn)) (link.Link, error) {
 	if err := ends[1].CloseWrite(); err != nil {
 		t.Fatal(err)
 	}
-	l, err := shakeHands(ends[0], Config{}, "", true)
+	l, _, err := shakeHands(ends[0], Config{}, engine.Config{}.Limits(), "", handshake.Listening)
 	if err == nil {
 		t.Cleanup(func() {
 			l.Stop()
@@ -58,10 +61,10 @@ func greeted(t *testing.T, speak func(peer *net.UnixConn)) (link.Link, error) {
 }
 
 func FuzzHandshake(f *testing.F) {
-	f.Add(hello{}.encode(), uint8(0), []byte{packetProbe, 0})
-	f.Add(hello{flags: helloCopyOnly}.encode(), uint8(0), []byte{})
-	f.Add(hello{flags: helloAllowsPush, secretAddr: 8}.encode(), uint8(0), []byte{packetProbe, 255})
-	f.Add(hello{flags: helloRejects}.encode(), uint8(1), []byte{})
+	f.Add(helloWith(handshake.Direct).Encode(), uint8(0), []byte{packetProbe, 0})
+	f.Add(helloWith(0).Encode(), uint8(0), []byte{})
+	f.Add(helloWith(handshake.Direct|handshake.AcceptsPush).Encode(), uint8(0), []byte{packetProbe, 255})
+	f.Add(handshake.Hello{Magic: handshake.SharedMemory, Terms: helloWith(0).Terms}.Encode(), uint8(1), []byte{})
 	f.Fuzz(func(t *testing.T, first []byte, fds uint8, second []byte) {
 		if len(first)+len(second) > 4096 {
 			return // the socket has to hold both
@@ -71,7 +74,7 @@ func FuzzHandshake(f *testing.F) {
 			sendPacket(peer, second, someDescriptors(t, fds/5+1)...)
 		})
 		if err == nil {
-			if h, err := parseHello(first); err != nil || !bytes.Equal(h.encode(), first) || fds%5 != 0 {
+			if h, err := handshake.Parse(first, handshake.SharedMemory); err != nil || !bytes.Equal(h.Encode(), first) || fds%5 != 0 {
 				t.Errorf("the hello %x with descriptors %d was accepted", first, fds%5)
 			}
 		} else if !link.Fatal(err) && !errors.Is(err, link.ErrVersion) && !errors.Is(err, link.ErrRejected) {
@@ -91,7 +94,7 @@ func FuzzPackets(f *testing.F) {
 			return
 		}
 		l, err := greeted(t, func(peer *net.UnixConn) {
-			sendPacket(peer, hello{}.encode(), someDescriptors(t, 0)...)
+			sendPacket(peer, helloWith(handshake.Direct).Encode(), someDescriptors(t, 0)...)
 			sendPacket(peer, []byte{packetProbe, 0})
 			sendPacket(peer, first, someDescriptors(t, fds)...)
 			sendPacket(peer, second, someDescriptors(t, fds/5+1)...)
@@ -101,10 +104,10 @@ func FuzzPackets(f *testing.F) {
 		}
 		const size = 1000
 		got := make([]byte, size)
-		sink, _ := l.Sink(&link.Buffer{Host: got})
-		defer sink.Release()
-		if sink.Fetch(&link.Offer{Len: size, Path: link.Mapped, Descriptor: where}, size) == nil {
-			_, _ = sink.Poll()
+		b, _ := l.(link.Lane).Bind(link.Buffer{Host: got}, access.LocalWrite, link.Full)
+		defer b.Release()
+		if fetch, _, err := b.Start(link.Copy{End: size, Remote: link.Offer{Len: size, Path: link.Mapped, Descriptor: where}}); err == nil {
+			_, _ = fetch.Poll()
 		}
 		if slices.Max(got) != 0 {
 			t.Error("the fetch has read something other than the peer's empty files")

@@ -1,7 +1,7 @@
 package shm
 
 import (
-	"bytes"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -13,76 +13,43 @@ import (
 
 	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // Each side sends a hello with its region, then whether it can read the other's memory.
-const (
-	magic = "pinpool\x00"
-	// version is that of the packets, the region and the descriptors. Only the
-	// magic and the version at the start of a hello must stay for ever.
-	version = 1
-)
+// The hello's Extra is where the sender keeps its secret, and the secret; they are
+// zero with CopyOnly. A hello without Extra, and without a region, turns the peer away.
+const extraSize = 8 + len(secret{})
 
-type helloFlags uint32
-
-const (
-	helloCopyOnly helloFlags = 1 << iota
-	helloAllowsPush
-	helloHasDevice
-	helloRejects // comes without a region
-)
-
-type hello struct {
-	flags helloFlags
-	// The sender's secret and where it keeps it. Zero with helloCopyOnly.
-	secretAddr uintptr
-	secret     secret
+func (cfg Config) setup(path string, role handshake.Role) handshake.Setup {
+	return func(_ context.Context, conn net.Conn, ours engine.Limits) (link.Link, engine.Limits, error) {
+		return shakeHands(conn.(guardedConn).UnixConn, cfg, ours, path, role)
+	}
 }
 
-const helloSize = len(magic) + 4 + 4 + 8 + len(secret{})
-
-func (h hello) encode() []byte {
-	b := wire.AppendUint32(wire.AppendUint32([]byte(magic), version), uint32(h.flags))
-	return append(wire.AppendUint64(b, uint64(h.secretAddr)), h.secret[:]...)
-}
-
-func parseHello(b []byte) (hello, error) {
-	rest, ok := bytes.CutPrefix(b, []byte(magic))
-	if !ok || len(rest) < 4 {
-		return hello{}, link.Violation("it does not speak pinpool's shared-memory protocol; check the path")
+func shakeHands(conn *net.UnixConn, cfg Config, limits engine.Limits, path string, role handshake.Role) (_ link.Link, theirs engine.Limits, err error) {
+	l := &shmLink{secret: new(secret)}
+	if l.socket, err = newSocket(conn); err != nil {
+		return nil, theirs, err
 	}
-	if theirs := wire.Uint32(rest); theirs != version {
-		return hello{}, link.VersionMismatch("ring", version, theirs)
+	if l.identity, err = identify(l.socket, path); err != nil {
+		return nil, theirs, err
 	}
-	if len(b) != helloSize {
-		return hello{}, link.Violation("a hello of %d bytes", len(b))
-	}
-	return hello{helloFlags(wire.Uint32(rest[4:])), uintptr(wire.Uint64(rest[8:])), secret(rest[16:])}, nil
-}
-
-func shakeHands(conn *net.UnixConn, cfg Config, path string, listening bool) (link.Link, error) {
-	s, err := newSocket(conn)
-	if err != nil {
-		return nil, err
-	}
-	peer, err := identify(s, path)
-	if err != nil {
-		return nil, err
-	}
-	if !sameUser(peer.UID) {
+	ours := handshake.Hello{Magic: handshake.SharedMemory, Terms: handshake.Terms{Limits: limits}}
+	if !sameUser(l.identity.UID) {
 		if !cfg.AllowOtherUsers {
-			return nil, reject(s, peer)
+			return nil, theirs, reject(l.socket, ours, l.identity)
 		}
 		cfg.CopyOnly, cfg.AllowPush = true, false
 	}
-	l := &shmLink{socket: s, identity: peer, leader: listening, secret: new(secret)}
-	if err := l.greet(cfg); err != nil {
-		return nil, errors.Join(err, l.unmapRegions())
+	if theirs, err = l.greet(cfg, ours, role); err == nil {
+		err = l.open()
 	}
-	if err := l.open(); err != nil {
-		return nil, errors.Join(err, l.unmapRegions())
+	if err != nil {
+		return nil, theirs, errors.Join(err, l.unmapRegions())
 	}
-	return l, nil
+	return l, theirs, nil
 }
 
 func identify(s *socket, path string) (link.Peer, error) {
@@ -113,13 +80,13 @@ func sameUser(uid int) bool {
 	if strings.TrimSpace(string(overflow)) != fmt.Sprint(uid) {
 		return true
 	}
-	idMap, _ := os.ReadFile("/proc/self/uid_map")
+	idMap, _ := os.ReadFile("/proc/thread-self/uid_map")
 	return strings.Join(strings.Fields(string(idMap)), " ") == "0 0 4294967295"
 }
 
 // reject tells the peer why it is turned away.
-func reject(s *socket, peer link.Peer) error {
-	if s.send(hello{flags: helloRejects}.encode(), noFD) == nil {
+func reject(s *socket, ours handshake.Hello, peer link.Peer) error {
+	if s.send(ours.Encode(), noFD) == nil {
 		// Closing with the peer's hello unread would reset the socket before it read ours.
 		if p, err := s.await(); err == nil {
 			p.close()
@@ -130,55 +97,50 @@ func reject(s *socket, peer link.Peer) error {
 }
 
 // greet exchanges hellos and regions, and settles the terms.
-func (l *shmLink) greet(cfg Config) error {
-	var ours hello
-	if cfg.CopyOnly {
-		ours.flags |= helloCopyOnly
-	} else {
+func (l *shmLink) greet(cfg Config, ours handshake.Hello, role handshake.Role) (engine.Limits, error) {
+	ours.Extra = make([]byte, extraSize)
+	if !cfg.CopyOnly {
 		_, _ = rand.Read(l.secret[:]) // documented never to fail
-		ours.secret, ours.secretAddr = *l.secret, goheap.Address(l.secret[:])
+		ours.Capabilities |= handshake.Direct
+		ours.Extra = append(wire.AppendUint64(nil, uint64(goheap.Address(l.secret[:]))), l.secret[:]...)
 	}
 	if cfg.AllowPush {
-		ours.flags |= helloAllowsPush
-	}
-	if link.DeviceSupport.Load() {
-		ours.flags |= helloHasDevice
+		ours.Capabilities |= handshake.AcceptsPush
 	}
 	theirs, err := l.swapHellos(ours)
 	if err != nil {
-		return err
+		return theirs.Limits, err
 	}
-	l.copyOnly = (ours.flags|theirs.flags)&helloCopyOnly != 0
-	l.allowPush = cfg.AllowPush
-	l.peerAllowsPush = theirs.flags&helloAllowsPush != 0
-	l.peerHasDevice = theirs.flags&helloHasDevice != 0
-	if l.copyOnly {
-		return nil
+	both := ours.Capabilities & theirs.Capabilities
+	l.copyOnly, l.allowPush, l.forbid = both&handshake.Direct == 0, cfg.AllowPush, ours.Limits.Forbid|theirs.Limits.Forbid
+	l.gpus.SameProcess, l.gpus.Forbidden = l.identity.PID == os.Getpid(), l.forbid&link.DeviceIPC != 0
+	// Where both allow it, the listener makes the copies of both directions.
+	l.gpus.Invites = cfg.AllowPush && !l.gpus.SameProcess && (both&handshake.AcceptsPush == 0 || role == handshake.Dialling)
+	if !l.copyOnly {
+		l.memory.init(l.socket, l.identity.PID, uintptr(wire.Uint64(theirs.Extra)), secret(theirs.Extra[8:]))
 	}
-	l.memory.init(l.socket, l.identity.PID, theirs)
-	return l.swapProbes()
+	return theirs.Limits, l.swapProbes()
 }
 
-func (l *shmLink) swapHellos(ours hello) (hello, error) {
+func (l *shmLink) swapHellos(ours handshake.Hello) (theirs handshake.Hello, err error) {
 	own, fd, err := newRegion()
 	if err != nil {
-		return hello{}, err
+		return theirs, err
 	}
 	l.own = own
-	err = l.socket.send(ours.encode(), fd)
+	err = l.socket.send(ours.Encode(), fd)
 	_ = unix.Close(fd)
 	if err != nil {
-		return hello{}, peerLost(err)
+		return theirs, handshake.Lost(err)
 	}
 	p, err := l.socket.await()
 	if err != nil {
-		return hello{}, err
+		return theirs, err
 	}
 	defer p.close()
-	theirs, err := parseHello(p.data)
-	switch {
+	switch theirs, err = handshake.Parse(p.data, ours.Magic); {
 	case err != nil:
-	case theirs.flags&helloRejects != 0:
+	case len(theirs.Extra) < extraSize:
 		err = fmt.Errorf("%w: the other end admits only its own user; run both as one user, or set AllowOtherUsers at both ends", link.ErrRejected)
 	case p.lostFD:
 		err = fmt.Errorf("shm: receiving the peer's ring: %w", errNoDescriptors)
@@ -197,7 +159,7 @@ func (l *shmLink) swapProbes() error {
 		errors.As(l.memory.denied, &code)
 	}
 	if err := l.socket.send([]byte{packetProbe, byte(code)}, noFD); err != nil {
-		return peerLost(err)
+		return handshake.Lost(err)
 	}
 	p, err := l.socket.await()
 	if err != nil {

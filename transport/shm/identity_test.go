@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // In these tests another program takes the place of a sender whose message has
@@ -114,6 +114,8 @@ func TestProcessIDIsReused(t *testing.T) {
 	if rerunInContainer(t) {
 		return
 	}
+	// Where the kernel gives a pidfd, the sender's death ends the connection before that.
+	openPidfd = func(*socket, int) (int, error) { return noFD, unix.ENOSYS }
 	f := plain.Fixture(t)
 	sender, check := abandonedOffer(f)
 	sender.Kill()

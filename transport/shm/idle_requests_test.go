@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func TestIdleRequestsLeaveTheMappedPathToOthers(t *testing.T) {

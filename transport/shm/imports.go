@@ -3,12 +3,12 @@ package shm
 import (
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/lock"
 )
 
 // segmentID names a file that one side has passed to the other. Zero is none, and each is above the last.
@@ -35,7 +35,8 @@ var (
 
 // segment is a file of the peer's, mapped here.
 type segment struct {
-	memory   []byte
+	memory   []byte // in whole pages of the file's size
+	size     int64
 	writable bool
 	err      error // why it is not mapped
 	users    int   // the table and each running transfer; guarded by imports.mu
@@ -44,7 +45,7 @@ type segment struct {
 // imports holds the segments of one connection. The peer chooses which to retire,
 // since only it knows which it will use again.
 type imports struct {
-	mu       sync.Mutex
+	mu       lock.Mutex
 	segments map[segmentID]*segment
 	newest   segmentID
 	bytes    int64
@@ -59,7 +60,7 @@ func (im *imports) add(id segmentID, size int64, writable bool, p packet) error 
 	case len(im.segments) == maxSegments:
 		return link.Violation("more than %d segments", maxSegments)
 	}
-	s := &segment{writable: writable, users: 1, err: errNoDescriptors}
+	s := &segment{size: size, writable: writable, users: 1, err: errNoDescriptors}
 	if !p.lostFD || p.fd != noFD {
 		// Only a file in memory has seals. Touching any other could block for ever.
 		if _, err := unix.FcntlInt(uintptr(p.fd), unix.F_GET_SEALS, 0); err != nil {
@@ -78,9 +79,16 @@ func (im *imports) add(id segmentID, size int64, writable bool, p packet) error 
 }
 
 func (im *imports) mapFile(fd int, size int64, writable bool) (memory []byte, err error) {
+	var file unix.Stat_t
+	if err := unix.Fstat(fd, &file); err != nil {
+		return nil, err
+	}
 	if size > maxMappedBytes-im.bytes {
 		return nil, errImportLimit
 	}
+	// Only whole huge pages can be unmapped.
+	page := int64(file.Blksize) //nolint:unconvert // it is narrower on arm64
+	size = (size + page - 1) / page * page
 	prot := unix.PROT_READ
 	if writable {
 		prot |= unix.PROT_WRITE

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // The first byte of each packet after the hello, with what follows it.
@@ -15,8 +16,7 @@ const (
 	packetProbe                    // the errno of reading the peer's memory; ends the handshake
 	packetSegment                  // segment id (8), size (8), writable (1); and a descriptor
 	packetRetire                   // segment id (8)
-	packetNotice                   // for the device lane
-	packetEcho                     // a notice that came back, because the peer has no lane
+	packetNotice                   // for package ipc
 )
 
 // inbox reads the socket. Mostly the sleeping goroutine does that, but a
@@ -53,14 +53,14 @@ func (in *inbox) next(fd uintptr) (got bool) {
 		err = in.handle(p)
 		p.close()
 	}
-	in.err = peerLost(err)
+	in.err = handshake.Lost(err)
 	return err == nil
 }
 
 // sleep returns after one packet.
 func (in *inbox) sleep() error {
 	if err := in.socket.raw.Read(in.readOne); err != nil {
-		return peerLost(err)
+		return handshake.Lost(err)
 	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
@@ -96,14 +96,8 @@ func (l *shmLink) onPacket(p packet) error {
 		return nil
 	case kind == packetRetire && len(body) == 8:
 		return l.imports.retire(segmentID(wire.Uint64(body)))
-	case (kind == packetNotice || kind == packetEcho) && len(body) <= link.MaxNotice:
-		if lane := l.device.Load(); lane != nil {
-			return lane.Notice(body)
-		}
-		if kind == packetNotice {
-			l.socket.post(append([]byte{packetEcho}, body...))
-		}
-		return nil
+	case kind == packetNotice:
+		return l.gpus.Notice(body)
 	}
 	return link.Violation("a packet of kind %d and %d bytes", kind, len(body))
 }

@@ -2,48 +2,57 @@ package shm
 
 import (
 	"errors"
-	"sync/atomic"
 
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/spare"
+	"github.com/pinpool/pinpool/transport/internal/list"
+	"github.com/pinpool/pinpool/transport/shm/internal/ipc"
 )
 
-// shmLink implements link.Link.
+// shmLink implements link.Link, link.Catcher and link.Lane.
 //
 // Lock order: the engine's lock, inbox.mu, imports.mu; and the engine's lock,
 // fileTable.mu, exports.mu, socket.mu.
 type shmLink struct {
 	ring
 	socket   *socket
+	inbox    inbox
 	identity link.Peer
+	unwatch  func() // ends watchProcess
 
 	// The terms of the handshake.
-	leader                    bool
-	copyOnly                  bool
-	allowPush, peerAllowsPush bool
-	peerHasDevice             bool
-	unreadable                error   // why the peer cannot read this process's memory
-	secret                    *secret // stays here for the peer to find
+	copyOnly   bool
+	allowPush  bool
+	forbid     link.Path // by either end
+	unreadable error     // why the peer cannot read this process's memory
+	secret     *secret   // stays here for the peer to find
 
+	// The lanes.
 	memory  peerMemory
 	files   *fileTable
 	exports *exports
 	imports imports
-	inbox   inbox
-	device  atomic.Pointer[deviceLane] // stored under the engine's lock; Sleep loads it too
+	gpus    ipc.Lane
 
-	spareSources []*source
-	spareSinks   []*sink
+	copiers       list.List[copier] // that are running
+	spareCopiers  spare.Stack[*copier]
+	spareBindings spare.Shared[*binding]
 }
 
 // open makes the link ready once the handshake has succeeded.
 func (l *shmLink) open() (err error) {
 	l.init(l.own, l.peer, l.socket.ring)
 	l.inbox.init(l.socket, l.onPacket)
+	l.gpus.Notify = func(notice []byte) { l.socket.post(append([]byte{packetNotice}, notice...)) }
 	if !l.copyOnly {
 		l.exports = newExports(l.socket)
-		l.files, err = joinFileTable(l.exports)
+		if l.files, err = joinFileTable(l.exports); err != nil {
+			return err
+		}
 	}
-	return err
+	l.unwatch = watchProcess(l.socket, l.identity.PID)
+	return nil
 }
 
 func (l *shmLink) Peer() link.Peer { return l.identity }
@@ -52,51 +61,30 @@ func (l *shmLink) Sleep() error { return l.inbox.sleep() }
 
 var errCopyOnly = errors.New("shm: the connection is CopyOnly, as one end asked or because the peer is another user")
 
-func (l *shmLink) laneFor(b *link.Buffer) (link.Lane, error) {
+func (l *shmLink) Bind(b link.Buffer, rights access.Flags, effort link.Effort) (link.Binding, error) {
 	switch {
 	case l.copyOnly:
 		return nil, errCopyOnly
-	case b.OnDevice():
-		return l.deviceLane(b)
+	case !b.OnDevice():
+		return l.bindHost(b.Host, rights, effort)
+	case effort == link.Quick:
+		return nil, link.ErrSlow
 	}
-	return hostLane{l}, nil
+	return l.gpus.Bind(b.Device, rights)
 }
-
-func (l *shmLink) Source(b *link.Buffer) (link.Source, error) {
-	lane, err := l.laneFor(b)
-	if err != nil {
-		return nil, err
-	}
-	return lane.Source(b)
-}
-
-func (l *shmLink) Sink(b *link.Buffer) (link.Sink, error) {
-	lane, err := l.laneFor(b)
-	if err != nil {
-		return nil, err
-	}
-	return lane.Sink(b)
-}
-
-type hostLane struct{ link *shmLink }
-
-func (h hostLane) Source(b *link.Buffer) (link.Source, error) { return h.link.newSource(b.Host), nil }
-func (h hostLane) Sink(b *link.Buffer) (link.Sink, error)     { return h.link.newSink(b.Host), nil }
 
 func (l *shmLink) Stop() {
-	// A peer that sees the socket close takes its buffers back, so copies end first.
-	if lane := l.device.Load(); lane != nil {
-		lane.Stop()
-	}
+	l.gpus.Stop() // first, since a peer that sees the socket close takes its buffers back
 	l.socket.stop()
+	for c := range l.copiers.All {
+		c.stop()
+	}
 }
 
 func (l *shmLink) Close() error {
+	l.unwatch()
 	// This waits until Sleep has left the socket, so no packet is handled from here on.
 	err := closeSocket(l.socket.conn)
-	if lane := l.device.Load(); lane != nil {
-		lane.Close()
-	}
 	l.imports.close()
 	if l.files != nil {
 		err = errors.Join(err, l.files.leave(l.exports))

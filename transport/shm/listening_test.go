@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // crowdedListener returns a listener that has not accepted its first peer, and

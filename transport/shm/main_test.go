@@ -12,8 +12,8 @@ import (
 
 	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/testenv"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

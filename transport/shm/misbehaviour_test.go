@@ -3,8 +3,10 @@ package shm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -14,8 +16,9 @@ import (
 
 	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/link"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func (r *region) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(r)), regionSize) }
@@ -62,7 +65,7 @@ var offences = map[string]func(rogue){
 
 	"unknown packet":             func(r rogue) { r.packet([]byte{200}) },
 	"long packet":                func(r rogue) { r.packet(tt.Fill(make([]byte, 4096), 1)) },
-	"long notice":                func(r rogue) { r.packet(append([]byte{packetNotice}, make([]byte, link.MaxNotice+1)...)) },
+	"long notice":                func(r rogue) { r.packet(append([]byte{packetNotice}, make([]byte, 49)...)) },
 	"doorbell with a descriptor": func(r rogue) { r.packet([]byte{packetDoorbell}, notMemory(r)) },
 	"many descriptors": func(r rogue) {
 		fd := newMemfd(r, 1, 0)
@@ -177,7 +180,7 @@ func TestPacketFlood(t *testing.T) {
 }
 
 func TestBadHandshake(t *testing.T) {
-	good := hello{flags: helloCopyOnly}.encode()
+	good := helloWith(0).Encode()
 	ring := func(t testing.TB) int { return newMemfd(t, regionSize, regionSeals) }
 	for name, greet := range map[string]func(testing.TB, *net.UnixConn){
 		"wrong magic":       func(t testing.TB, s *net.UnixConn) { sendPacket(s, []byte("GET / HTTP/1.1"), ring(t)) },
@@ -190,8 +193,8 @@ func TestBadHandshake(t *testing.T) {
 			sendPacket(s, good, newMemfd(t, regionSize, regionSeals&^unix.F_SEAL_SHRINK))
 		},
 		"hello in place of the probe": func(t testing.TB, s *net.UnixConn) {
-			sendPacket(s, hello{}.encode(), ring(t))
-			sendPacket(s, hello{}.encode(), ring(t))
+			sendPacket(s, helloWith(handshake.Direct).Encode(), ring(t))
+			sendPacket(s, helloWith(handshake.Direct).Encode(), ring(t))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -206,23 +209,29 @@ func TestBadHandshake(t *testing.T) {
 }
 
 func TestOtherVersion(t *testing.T) {
+	t.Run("older", func(t *testing.T) { otherVersion(t, 1, make([]byte, 28)) })
+	t.Run("newer", func(t *testing.T) { otherVersion(t, 9, []byte{42}) })
+}
+
+// otherVersion meets a peer of whose hello only the start is as in ours.
+func otherVersion(t *testing.T, version byte, rest []byte) {
 	f := plain.Fixture(t)
 	check := func(err error) {
 		t.Helper()
-		if !errors.Is(err, transport.ErrVersion) || !strings.Contains(err.Error(), "version 9 and ours is 1") {
+		if !errors.Is(err, transport.ErrVersion) || !strings.Contains(err.Error(), fmt.Sprint("version ", version, " and ours is 2")) {
 			t.Errorf("got %v", err)
 		}
 	}
-	newer := append([]byte(magic), 9, 0, 0, 0, 42) // only its start is as in ours
+	hello := slices.Concat([]byte(handshake.SharedMemory), []byte{version, 0, 0, 0}, rest)
 	l, rejected := f.ListenForRejects(transport.Config{})
-	sendPacket(f.Socket(l).(*net.UnixConn), newer)
+	client := f.Socket(l).(*net.UnixConn)
+	sendPacket(client, hello)
 	check(rejected())
-
-	shaken, err := shakeHands(f.Socket(l).(*net.UnixConn), Config{}, "", false)
-	f.Must(err)
-	defer shaken.Close()
-	rogue{Fixture: f, link: shaken.(*shmLink)}.send(tt.Hello(9))
-	check(rejected())
+	// Version 1 reads a packet of up to 128 bytes, and finds the version after the magic.
+	ours := make([]byte, 129)
+	if n, err := client.Read(ours); err != nil || n > 128 || !strings.HasPrefix(string(ours), "pinpool\x00\x02\x00\x00\x00") {
+		t.Errorf("the peer got the hello %x (%v)", ours[:n], err)
+	}
 
 	server, err := net.ListenUnix(network, &net.UnixAddr{Net: network, Name: socketPath(t)})
 	f.Must(err)
@@ -231,6 +240,6 @@ func TestOtherVersion(t *testing.T) {
 	socket, err := server.AcceptUnix()
 	f.Must(err)
 	defer socket.Close()
-	sendPacket(socket, newer)
+	sendPacket(socket, hello)
 	check(dialed())
 }

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/testenv"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func TestCopyOnlyShowsNothingButMessages(t *testing.T) {
@@ -24,8 +24,8 @@ func TestCopyOnlyShowsNothingButMessages(t *testing.T) {
 	p, err := s.await()
 	f.Must(err)
 	p.close()
-	if h, err := parseHello(p.data); err != nil || h != (hello{flags: helloCopyOnly}) {
-		t.Errorf("the hello is %+v (%v)", h, err)
+	if !bytes.Equal(p.data, helloWith(0).Encode()) {
+		t.Errorf("the hello is %x", p.data)
 	}
 
 	r := newRogue(f, Config{AllowPush: true})
@@ -44,7 +44,7 @@ func TestCopyOnlyShowsNothingButMessages(t *testing.T) {
 	loot := make([]byte, len(message))
 	r.send(tt.Frame(tt.FrameInvite, 0, 0, descriptor{}.append(nil)...))
 	r.expect(tt.FramePushed)
-	r.send(tt.Frame(tt.FramePull, 0, 0))
+	r.send(tt.Pull(0))
 	r.expect(tt.FrameData)
 	r.expect(tt.FrameData)
 	if bytes.Contains(r.link.peer.bytes(), []byte{neighbour, neighbour}) {

@@ -26,9 +26,9 @@ const (
 
 // region is the memory that one side writes and the other maps read-only. As no
 // word has two writers, a peer can lie but cannot disturb what we wrote. Its
-// layout is part of the format that version names.
+// layout is part of the wire format.
 type region struct {
-	// armed is a wish for the doorbell, stored by Arm and loaded after each
+	// armed asks for the doorbell, stored by Arm and loaded after each
 	// store to a slot or to consumed. Those two pairs of a store and a load are
 	// why no wake-up is lost.
 	armed atomic.Uint64

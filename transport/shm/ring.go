@@ -7,7 +7,7 @@ import (
 	"github.com/pinpool/pinpool/internal/cpu"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/lock"
-	"github.com/pinpool/pinpool/internal/safecopy"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
 // cursor counts the slots and data bytes of one direction. Both counts wrap.
@@ -58,11 +58,11 @@ func stampOf(number uint32, h link.Header, length int) uint64 {
 	return uint64(number)<<48 | uint64(h.Kind)<<40 | uint64(h.Ticket)<<stampLengthBits | uint64(length)
 }
 
-// A word in region.armed is a count of the wishes, above these bits.
+// A word in region.armed is a count of the times it was armed, above these bits.
 const (
 	wantsFrames = 1 << iota
 	wantsRoom
-	nextWish
+	nextArming
 )
 
 // ring is this side's view of both directions.
@@ -79,10 +79,10 @@ type ring struct {
 	afterPeek position
 	published cursor // of read
 	frame     link.Frame
-	dry       bool // the last Catch found no frame at first
+	caughtUp  bool // the last Catch found no frame at first
 
-	wish    uint64 // own.armed
-	granted uint64 // the peer's last wish that was rung for
+	arming  uint64 // own.armed
+	rungFor uint64 // the peer's last arming that was rung for
 	nudged  uint32 // written.slots at the last Nudge
 	fence   atomic.Uint32
 }
@@ -144,7 +144,7 @@ func (r *ring) fits(next position) bool {
 // doorbell first, since nobody will look again.
 func (r *ring) findRoom(next position) (bool, error) {
 	r.blocked = true
-	if r.wish&(wantsFrames|wantsRoom) == wantsFrames {
+	if r.arming&(wantsFrames|wantsRoom) == wantsFrames {
 		r.Arm()
 	}
 	freed := cursorOf(r.peer.consumed.Load())
@@ -188,13 +188,13 @@ const streamPauses = 32
 func (r *ring) Catch(h link.Header, dst []byte, polls int, held *lock.Mutex) int {
 	s := &r.peer.slots[r.read.slots%slotCount]
 	want, room := stampOf(r.read.slots, h, 0), uint64(min(len(dst), maxPayload))
-	if polls > 0 && r.dry && r.read.slots-r.readAtSend > 1 {
+	if polls > 0 && r.caughtUp && r.read.slots-r.readAtSend > 1 {
 		for range streamPauses {
 			cpu.Pause()
 		}
 	}
 	stamp := s.stamp.Load()
-	r.dry = (stamp^want)>>48 != 0
+	r.caughtUp = (stamp^want)>>48 != 0
 	for ; (stamp^want)>>48 != 0 && polls > 0 && !held.Wanted(); polls-- {
 		cpu.Pause()
 		stamp = s.stamp.Load()
@@ -242,15 +242,15 @@ func (r *ring) publish() {
 	r.wake(wantsRoom)
 }
 
-// wake rings once for each wish of the peer that includes the event.
+// wake rings once for each arming of the peer that asks for the event.
 func (r *ring) wake(event uint64) {
-	if wish := r.peer.armed.Load(); wish&event != 0 && wish != r.granted {
-		r.granted = wish
+	if arming := r.peer.armed.Load(); arming&event != 0 && arming != r.rungFor {
+		r.rungFor = arming
 		r.doorbell()
 	}
 }
 
-// Nudge implements link.Nudger.
+// Nudge implements link.Link.
 func (r *ring) Nudge() {
 	if r.nudged == r.written.slots {
 		return
@@ -263,20 +263,20 @@ func (r *ring) Nudge() {
 
 // Arm implements link.Link.
 func (r *ring) Arm() {
-	r.wish = r.wish&^(nextWish-1) + nextWish | wantsFrames
+	r.arming = r.arming&^(nextArming-1) + nextArming | wantsFrames
 	if r.blocked {
-		r.wish |= wantsRoom
+		r.arming |= wantsRoom
 	}
-	r.own.armed.Store(r.wish)
+	r.own.armed.Store(r.arming)
 }
 
 // Disarm implements link.Link.
 func (r *ring) Disarm() {
-	r.wish &^= nextWish - 1
-	r.own.armed.Store(r.wish)
+	r.arming &^= nextArming - 1
+	r.own.armed.Store(r.arming)
 }
 
-// SetWithdrawn implements link.Link.
+// SetWithdrawn implements link.Lane.
 func (r *ring) SetWithdrawn(t link.Ticket, withdrawn bool) {
 	if word, bit := &r.own.withdrawn[t/64], uint64(1)<<(t%64); withdrawn {
 		word.Or(bit)
@@ -286,7 +286,7 @@ func (r *ring) SetWithdrawn(t link.Ticket, withdrawn bool) {
 	r.fence.Add(1) // keeps the caller's next writes to its buffer behind the flag on arm64
 }
 
-// Withdrawn implements link.Link.
+// Withdrawn implements link.Lane.
 func (r *ring) Withdrawn(t link.Ticket) bool {
 	r.fence.Add(1) // keeps the copy's reads ahead of the flag's on arm64
 	return r.peer.withdrawn[t/64].Load()>>(t%64)&1 != 0

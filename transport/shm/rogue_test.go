@@ -10,8 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/link"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // rogue is a peer without an engine: after an honest handshake the test writes
@@ -24,17 +26,19 @@ type rogue struct {
 
 func newRogue(f *tt.Fixture, cfg Config) rogue {
 	listener := f.Listen(transport.Config{})
-	l, err := shakeHands(f.Socket(listener).(*net.UnixConn), cfg, "", false)
+	l, _, err := shakeHands(f.Socket(listener).(*net.UnixConn), cfg, engine.Config{}.Limits(), "", handshake.Dialling)
 	f.Must(err)
 	f.Cleanup(func() {
 		l.Stop()
 		_ = l.Close()
 	})
-	r := rogue{Fixture: f, link: l.(*shmLink)}
-	r.send(tt.Hello(1))
-	r.victim = f.Accept(listener)
-	r.expect(tt.FrameHello)
-	return r
+	return rogue{f, l.(*shmLink), f.Accept(listener)}
+}
+
+// helloWith returns an honest hello of an end that has no secret.
+func helloWith(c handshake.Capabilities) handshake.Hello {
+	terms := handshake.Terms{Capabilities: c, Limits: engine.Config{}.Limits()}
+	return handshake.Hello{Magic: handshake.SharedMemory, Terms: terms, Extra: make([]byte, extraSize)}
 }
 
 func (r rogue) send(frames ...link.Frame) {

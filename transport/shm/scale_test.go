@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/testenv"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // fillRing is enough messages of maxPayload to touch all of a ring.

@@ -23,10 +23,12 @@ import (
 	"fmt"
 	"net"
 	"syscall"
+	"time"
 
-	"github.com/pinpool/pinpool/internal/engine"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // Config holds the settings of one end. The zero value is a good default.
@@ -62,27 +64,21 @@ func (cfg Config) check(path string) error {
 	return engine.Config(cfg.Config).Check()
 }
 
-func (cfg Config) handshake(path string, listening bool) engine.Handshake {
-	return func(_ context.Context, conn net.Conn) (link.Link, error) {
-		return shakeHands(conn.(hurriedConn).UnixConn, cfg, path, listening)
-	}
-}
-
 // network keeps the boundaries of messages, so a descriptor arrives with its own.
 const network = "unixpacket"
 
 // Listen listens at the path of a Unix socket, or at an abstract name that starts
 // with "@". It replaces a socket that a dead process left there, and nothing
-// else. Closing the listener removes the socket.
+// else. Closing the listener removes the socket, if it is still there.
 func Listen(path string, cfg Config) (*transport.Listener, error) {
 	if err := cfg.check(path); err != nil {
 		return nil, err
 	}
-	sockets, err := bind(path, cfg.AllowOtherUsers)
+	sockets, err := listen(path, cfg.AllowOtherUsers)
 	if err != nil {
 		return nil, err
 	}
-	return (*transport.Listener)(engine.Listen(hurriedListener{sockets}, engine.Config(cfg.Config), cfg.handshake(path, true))), nil
+	return (*transport.Listener)(handshake.Listen(sockets, engine.Config(cfg.Config), cfg.setup(path, handshake.Listening))), nil
 }
 
 // Dial connects to the listener at path. ctx bounds only the connecting.
@@ -90,7 +86,18 @@ func Dial(ctx context.Context, path string, cfg Config) (*transport.Conn, error)
 	if err := cfg.check(path); err != nil {
 		return nil, err
 	}
+	ctx, cancel := handshake.WithDeadline(ctx, engine.Config(cfg.Config))
+	defer cancel()
 	conn, err := new(net.Dialer).DialContext(ctx, network, path)
+	// The listener's queue is full, and a Unix socket has no event for room in it.
+	for pause := time.Millisecond; errors.Is(err, syscall.EAGAIN); pause = min(2*pause, 100*time.Millisecond) {
+		select {
+		case <-time.After(pause):
+			conn, err = new(net.Dialer).DialContext(ctx, network, path)
+		case <-ctx.Done():
+			return nil, handshake.Ended(ctx)
+		}
+	}
 	switch {
 	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ECONNREFUSED):
 		return nil, fmt.Errorf("shm: %w; nobody listens there, so check the path and start the listener first", err)
@@ -99,6 +106,6 @@ func Dial(ctx context.Context, path string, cfg Config) (*transport.Conn, error)
 	case err != nil:
 		return nil, fmt.Errorf("shm: %w", err)
 	}
-	c, err := engine.Dial(ctx, hurriedConn{conn.(*net.UnixConn)}, engine.Config(cfg.Config), cfg.handshake(path, false))
+	c, err := handshake.Connect(ctx, guardedConn{conn.(*net.UnixConn)}, engine.Config(cfg.Config), cfg.setup(path, handshake.Dialling))
 	return (*transport.Conn)(c), err
 }

@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/mpool"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func TestBadArguments(t *testing.T) {

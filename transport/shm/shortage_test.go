@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/testenv"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/mpool"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // A shortage is a lack of something at one end, during the first send from a pool's chunk.

@@ -3,7 +3,6 @@ package shm
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -14,14 +13,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 var wire = binary.LittleEndian
 
 const (
 	noFD = -1
-	// maxPacket is above every packet that this version sends.
-	maxPacket = 128
+	// maxPacket is above any hello, and every other packet.
+	maxPacket = 320
 	// maxBacklog bounds the packets kept for a peer that does not read them.
 	maxBacklog = 1 << 14
 )
@@ -174,18 +174,7 @@ func (s *socket) await() (p packet, err error) {
 	}); waitErr != nil {
 		return p, waitErr
 	}
-	return p, peerLost(err)
-}
-
-// peerLost turns an error of the socket into one of the connection.
-func peerLost(err error) error {
-	switch {
-	case err == nil || link.Fatal(err):
-		return err
-	case errors.Is(err, io.EOF):
-		return link.ErrPeerLost // io.EOF itself would mean a clean close
-	}
-	return fmt.Errorf("%w: %w", link.ErrPeerLost, err)
+	return p, handshake.Lost(err)
 }
 
 // hungUp reports whether the peer has closed its end. A process does that

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/pinpool/pinpool/internal/engine"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/engine"
 )
 
 // Config configures one end of a connection. The zero value works on loopback,

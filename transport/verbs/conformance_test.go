@@ -5,9 +5,9 @@ import (
 	"testing"
 
 	"github.com/pinpool/pinpool/internal/testenv"
-	tt "github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/internal/verbstest"
 	"github.com/pinpool/pinpool/transport"
+	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -5,7 +5,7 @@ import (
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
-	"github.com/pinpool/pinpool/internal/safecopy"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
 // A data frame is sent only against a credit, which stands for a receive buffer

@@ -4,13 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/refusal"
 	"github.com/pinpool/pinpool/rcache"
 )
 
@@ -28,8 +29,8 @@ type gpuCache struct {
 	domain  ibv.Domain
 	backend link.Backend
 	cache   *rcache.Cache[ibv.MR]
-	// unsupported is why the GPU or the network card will never do it.
-	unsupported atomic.Pointer[error]
+	// unsupported is why the network card cannot do it.
+	unsupported refusal.Memo[struct{}]
 }
 
 func (m *gpuMemory) acquire(s *link.Span, offset, size int, rights access.Flags) (h rcache.Handle[ibv.MR], err error) {
@@ -37,8 +38,8 @@ func (m *gpuMemory) acquire(s *link.Span, offset, size int, rights access.Flags)
 	if err != nil {
 		return h, err
 	}
-	if why := c.unsupported.Load(); why != nil {
-		return h, *why
+	if why := c.unsupported.Recall(func(struct{}) bool { return true }); why != nil {
+		return h, why
 	}
 	region := s.Region
 	region.Range = rcache.Range{Addr: region.Addr + uintptr(offset), Len: uintptr(size)}
@@ -67,7 +68,7 @@ func (m *gpuMemory) close() (err error) {
 }
 
 func (c *gpuCache) Register(r rcache.Region, rights access.Flags) (ibv.MR, error) {
-	fd, offset, err := c.backend.DMABuf(&link.Span{Backend: c.backend, Region: r})
+	fd, offset, err := c.backend.DMABuf(r)
 	if err != nil {
 		// It may be only this allocation that the driver cannot export.
 		return ibv.MR{}, fmt.Errorf("verbs: the GPU does not export this memory as a dma-buf: %w", err)
@@ -77,7 +78,7 @@ func (c *gpuCache) Register(r rcache.Region, rights access.Flags) (ibv.MR, error
 	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.EPROTONOSUPPORT) {
 		err = fmt.Errorf("verbs: %s cannot register a dma-buf; GPUDirect needs a card that can, "+
 			"Linux 5.12 and rdma-core 34: %w", c.domain.Device(), err)
-		c.unsupported.Store(&err)
+		c.unsupported.Remember(struct{}{}, err, time.Hour)
 	}
 	return mr, err
 }

@@ -25,7 +25,7 @@ func (g *fakeGPU) Span() link.Span {
 	return link.Span{Backend: g, Region: region}
 }
 
-func (g *fakeGPU) DMABuf(*link.Span) (int, uint64, error) {
+func (g *fakeGPU) DMABuf(rcache.Region) (int, uint64, error) {
 	if g.exports++; g.exportErr != nil {
 		return -1, 0, g.exportErr
 	}
@@ -33,13 +33,13 @@ func (g *fakeGPU) DMABuf(*link.Span) (int, uint64, error) {
 	return fd, 0, err
 }
 
-func (g *fakeGPU) Stage(*link.Span) (link.Staging, error) { return g, nil }
-func (g *fakeGPU) Begin() error                           { return nil }
-func (g *fakeGPU) Ready() (bool, error)                   { return true, nil }
-func (g *fakeGPU) Read(offset int) ([]byte, error)        { return g.memory[offset:], nil }
-func (g *fakeGPU) Write(offset int, p []byte) error       { copy(g.memory[offset:], p); return nil }
-func (g *fakeGPU) End() error                             { return nil }
-func (g *fakeGPU) Release()                               {}
+func (g *fakeGPU) Stage(link.Span) (link.Staging, error) { return g, nil }
+func (g *fakeGPU) Begin() error                          { return nil }
+func (g *fakeGPU) Ready() (bool, error)                  { return true, nil }
+func (g *fakeGPU) Read(offset int) ([]byte, error)       { return g.memory[offset:], nil }
+func (g *fakeGPU) Write(offset int, p []byte) error      { copy(g.memory[offset:], p); return nil }
+func (g *fakeGPU) End() error                            { return nil }
+func (g *fakeGPU) Release()                              {}
 
 // Soft-RoCE cannot register a dma-buf, so only the refusals can be shown.
 func TestGPUMemoryIsStagedWithoutDMABuf(t *testing.T) {

@@ -2,11 +2,15 @@ package verbs
 
 import (
 	"cmp"
+	"context"
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 
 	"github.com/pinpool/pinpool/internal/ibv"
+	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/rcache"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // firstPSN is random, so that late packets of an earlier connection with the
@@ -14,12 +18,12 @@ import (
 var firstPSN = func() uint32 { return rand.Uint32() & mask24 }
 
 // join trades endpoints with the peer, and connects the queue pair.
-func (l *queueLink) join(s *session, from origin, cfg Config) error {
+func (l *queueLink) join(ctx context.Context, s *handshake.Session, from origin, cfg Config) error {
 	ours, err := l.describe(from, cfg.MTU)
 	if err != nil {
 		return err
 	}
-	body, err := s.exchange(stepEndpoint, ours.encode())
+	body, err := s.Exchange(ours.encode())
 	if err != nil {
 		return err
 	}
@@ -40,7 +44,13 @@ func (l *queueLink) join(s *session, from origin, cfg Config) error {
 	l.out.credits, l.out.peerDepth = int(theirs.Depth), int(theirs.Depth)
 	l.reads.peerFlags = ibv.Remote{Addr: theirs.FlagsAddr, Key: theirs.FlagsKey}
 	l.reads.maxSize = int(min(maxReadSize, ours.MaxMessage, theirs.MaxMessage))
-	_, err = s.exchange(stepReady, nil)
+	// Each end waits until the other is connected, and then until it has had its probe answered.
+	if _, err = s.Exchange(nil); err == nil {
+		err = l.probe(ctx)
+	}
+	if err == nil {
+		_, err = s.Exchange(nil)
+	}
 	return err
 }
 
@@ -84,4 +94,38 @@ func routeBetween(ours, theirs endpoint) (ibv.Route, error) {
 		PeerQPN:  theirs.QPN,
 		PeerPSN:  theirs.PSN,
 	}, nil
+}
+
+// endpoint is what one side tells the other about its queue pair.
+type endpoint struct {
+	GID        [16]byte
+	FlagsAddr  uint64
+	FlagsKey   uint32
+	QPN, PSN   uint32
+	MaxMessage uint32
+	LID, MTU   uint16
+	Depth      uint16
+	MaxReads   uint8
+	Fabric     fabric
+}
+
+// mask24 covers queue pair numbers and packet sequence numbers.
+const mask24 = 1<<24 - 1
+
+func (e endpoint) encode() []byte {
+	b, _ := binary.Append(nil, le, e) // it fails only for types without a fixed size
+	return b
+}
+
+func parseEndpoint(b []byte) (e endpoint, err error) {
+	n, err := binary.Decode(b, le, &e)
+	if err != nil || n != len(b) {
+		return e, link.Violation("an endpoint of %d bytes", len(b))
+	}
+	// Queue pairs 0 and 1 manage the fabric, and the last number means multicast.
+	if e.QPN < 2 || e.QPN >= mask24 || e.PSN > mask24 || !validMTU(int(e.MTU)) || !validDepth(int(e.Depth)) ||
+		e.MaxReads == 0 || e.MaxMessage < slotSize || int(e.Fabric) >= len(fabricNames) {
+		return e, link.Violation("an endpoint with a value out of range: %+v", e)
+	}
+	return e, nil
 }

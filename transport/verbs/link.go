@@ -5,26 +5,30 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
+	"syscall"
 	"unsafe"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/refusal"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/rcache"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // pollBatch is how many completions one call takes from the device.
 const pollBatch = 32
 
-// queueLink is a link.Link over one reliably connected queue pair. Its frames
+// queueLink is a link.Link and link.Lane over one reliably connected queue pair. Its frames
 // are in frames.go, and its reads in reads.go.
 type queueLink struct {
 	adapter *adapter
 	socket  net.Conn // silent after the handshake: it is there to be closed
+	unguard func()   // ends ibv.CloseOnFork for the socket
 	queue   *ibv.Queue
-	// readsForbidden keeps all buffers unregistered, so the peer sees only frames.
-	readsForbidden bool
+	// forbid is what either end forbids. With RDMARead, all buffers stay unregistered.
+	forbid link.Path
 
 	// err ends the link. Only Peek reports it, after the frames that came first.
 	err error
@@ -43,10 +47,7 @@ type queueLink struct {
 	out         outbox
 	reads       reader
 	completions [pollBatch]ibv.Completion
-
-	refused      refusal
-	spareSources []*source
-	spareSinks   []*sink
+	refused     refusal.Memo[refused]
 }
 
 // A flagTable has one bit for each ticket, set while its send is withdrawn.
@@ -60,7 +61,7 @@ func (t *flagTable) bytes() []byte { return (*[flagTableSize]byte)(unsafe.Pointe
 // newLink makes a link that can take depth frames, but is not connected yet.
 // It takes over the caller's use of a.
 func newLink(a *adapter, socket net.Conn, port, depth int) (*queueLink, error) {
-	l := &queueLink{adapter: a, socket: socket, flags: new(flagTable)}
+	l := &queueLink{adapter: a, socket: socket, unguard: func() {}, flags: new(flagTable)}
 	if err := l.allocate(port, depth); err != nil {
 		return nil, errors.Join(err, l.Close())
 	}
@@ -95,6 +96,14 @@ func (l *queueLink) local(b []byte) ibv.Local {
 	return ibv.Local{Addr: rcache.RangeOf(b).Addr, Len: uint32(len(b)), Key: l.memory.MR().LKey()}
 }
 
+// startWatching makes the socket the sign of life of both processes.
+func (l *queueLink) startWatching() {
+	if raw, err := l.socket.(syscall.Conn).SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { l.unguard = ibv.CloseOnFork(fd) }) // a closed socket needs no guard
+	}
+	go l.watch()
+}
+
 // watch waits for the socket to end. It has a goroutine of its own, since the
 // netpoller gives each goroutine one descriptor to wait for.
 func (l *queueLink) watch() {
@@ -102,7 +111,7 @@ func (l *queueLink) watch() {
 	if n > 0 {
 		err = link.Violation("it wrote to the socket after the handshake")
 	} else {
-		err = lost(err)
+		err = handshake.Lost(err)
 	}
 	l.hungUp.Store(&err)
 	l.queue.Interrupt()
@@ -208,6 +217,7 @@ func (l *queueLink) SetWithdrawn(t link.Ticket, withdrawn bool) {
 
 func (l *queueLink) Stop() {
 	l.fail(net.ErrClosed)
+	l.unguard()
 	_ = l.socket.Close()
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"unsafe"
@@ -166,19 +167,29 @@ func TestPersistentRequestsOutliveChangesOfTheirFiles(t *testing.T) {
 	wantError(t, send.Start(), transport.ErrStale, "")
 }
 
+// The peer may read under a withdrawn offer until it answers, and a dead key would end the connection.
 func TestRenewalKeepsAnAnnouncedKey(t *testing.T) {
-	sender, receiver := bareLinks(t)
+	cfg := onDevice(t, rdma.Config{})
+	sender, receiver := halfBare(t, cfg)
 	src := sources["shared memory"](t)
-	source, err := sender.Source(&link.Buffer{Host: src})
+	send, err := sender.StartSend(1, transport.Bytes(src))
 	check(t, err)
-	defer source.Release()
-	descriptor, _ := source.Describe(nil)
-	defer source.Finish()
+	defer send.Free()
+	var o link.Offer
+	eventually(t, func() bool {
+		f, _ := receiver.Peek()
+		if f != nil {
+			o = link.Offer{Len: len(src), Path: link.RDMARead, Descriptor: slices.Clone(f.Payload[12:])}
+		}
+		return f != nil
+	})
+	send.Cancel()
 	rcache.Invalidate(rcache.RangeOf(src))
-	if source.Stale() {
-		t.Fatal("the registration was not renewed")
+	before := cfg.Device.Cache().Stats().Misses
+	if check(t, send.Start()); cfg.Device.Cache().Stats().Misses == before {
+		t.Error("the registration was not renewed")
 	}
-	check(t, startFetch(t, receiver, &link.Offer{Len: len(src), Path: link.RDMARead, Descriptor: descriptor})())
+	check(t, startFetch(t, receiver, o)())
 }
 
 func TestPrivateFileMappingKeepsFollowingItsFile(t *testing.T) {

@@ -4,42 +4,70 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync"
 	"testing"
 	"time"
 
-	"github.com/pinpool/pinpool/internal/engine"
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/verbstest"
 	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
-// bareLinks returns two connected links that no engine drives, so that a test
-// decides when each takes a step.
+// socketPair returns the two ends of a TCP connection.
+func socketPair(t *testing.T) (dialled, accepted net.Conn) {
+	t.Helper()
+	l, err := net.Listen("tcp", loopback)
+	check(t, err)
+	defer l.Close()
+	dialled, err = net.Dial("tcp", l.Addr().String())
+	check(t, err)
+	accepted, err = l.Accept()
+	check(t, err)
+	t.Cleanup(func() { _, _ = dialled.Close(), accepted.Close() })
+	return dialled, accepted
+}
+
+// bareLink returns a link that no engine drives, so that a test decides when it takes a step.
+func bareLink(t *testing.T, socket net.Conn, role handshake.Role) *queueLink {
+	cfg, _ := Config{}.checked()
+	l, _, err := cfg.setup(role)(t.Context(), socket, engine.Config{}.Limits())
+	if err != nil {
+		t.Error(err)
+		return nil
+	}
+	t.Cleanup(func() { l.Stop(); check(t, l.Close()) })
+	return l.(*queueLink)
+}
+
 func bareLinks(t *testing.T) (a, b *queueLink) {
 	t.Helper()
 	verbstest.Need(t)
-	cfg, err := Config{}.checked()
-	check(t, err)
 	dialled, accepted := socketPair(t)
-	made := make(chan *queueLink, 2)
-	for r, socket := range []net.Conn{dialler: dialled, listener: accepted} {
-		go func() {
-			l, err := cfg.handshake(role(r))(t.Context(), socket)
-			if err != nil {
-				t.Error(err)
-				close(made)
-				return
-			}
-			t.Cleanup(func() { l.Stop(); check(t, l.Close()) })
-			made <- l.(*queueLink)
-		}()
-	}
-	if a, b = <-made, <-made; t.Failed() {
+	var both sync.WaitGroup
+	both.Go(func() { a = bareLink(t, dialled, handshake.Dialling) })
+	both.Go(func() { b = bareLink(t, accepted, handshake.Listening) })
+	if both.Wait(); t.Failed() {
 		t.FailNow()
 	}
 	return a, b
+}
+
+// halfBare returns an ordinary connection, and a bare link at its other end.
+func halfBare(t *testing.T, cfg Config) (*transport.Conn, *queueLink) {
+	t.Helper()
+	l := listen(t, loopback, cfg)
+	socket, err := net.Dial("tcp", l.Addr().String())
+	check(t, err)
+	bare := bareLink(t, socket, handshake.Dialling)
+	if bare == nil {
+		t.FailNow()
+	}
+	return accept(t, l), bare
 }
 
 func eventually(t *testing.T, done func() bool) {
@@ -51,25 +79,26 @@ func eventually(t *testing.T, done func() bool) {
 	}
 }
 
-func offer(t *testing.T, l *queueLink, ticket link.Ticket, b []byte) *link.Offer {
+func offer(t *testing.T, l *queueLink, b []byte) link.Offer {
 	t.Helper()
-	source, err := l.Source(&link.Buffer{Host: b})
+	source, err := l.Bind(link.Buffer{Host: b}, access.RemoteRead, link.Full)
 	check(t, err)
 	t.Cleanup(source.Release)
 	descriptor, route := source.Describe(nil)
-	return &link.Offer{Ticket: ticket, Len: len(b), Path: route.Path, Descriptor: descriptor}
+	return link.Offer{Len: len(b), Path: route.Path, Descriptor: descriptor}
 }
 
-func startFetch(t *testing.T, l *queueLink, o *link.Offer) (wait func() error) {
+func startFetch(t *testing.T, l *queueLink, o link.Offer) (wait func() error) {
 	t.Helper()
-	sink, err := l.Sink(&link.Buffer{Host: make([]byte, o.Len)})
+	sink, err := l.Bind(link.Buffer{Host: make([]byte, o.Len)}, access.LocalWrite, link.Full)
 	check(t, err)
 	t.Cleanup(sink.Release)
-	check(t, sink.Fetch(o, o.Len))
+	fetch, _, err := sink.Start(link.Copy{End: o.Len, Remote: o})
+	check(t, err)
 	return func() (err error) {
 		eventually(t, func() bool {
 			var state link.Progress
-			state, err = sink.Poll()
+			state, err = fetch.Poll()
 			return state == link.Finished
 		})
 		return err
@@ -80,13 +109,14 @@ func startFetch(t *testing.T, l *queueLink, o *link.Offer) (wait func() error) {
 func TestReceiverSeesAWithdrawalWithoutTheSender(t *testing.T) {
 	sender, receiver := bareLinks(t)
 	src := make([]byte, large)
-	kept, withdrawn := offer(t, sender, 8, src), offer(t, sender, link.Tickets-1, src)
+	const kept, withdrawn = 8, link.Tickets - 1
+	o := offer(t, sender, src)
 	for _, flag := range []bool{false, true, false} { // an earlier read of the flags must not count
-		waitKept, waitWithdrawn := startFetch(t, receiver, kept), startFetch(t, receiver, withdrawn)
-		sender.SetWithdrawn(withdrawn.Ticket, flag)
+		waitKept, waitWithdrawn := startFetch(t, receiver, o), startFetch(t, receiver, o)
+		sender.SetWithdrawn(withdrawn, flag)
 		before := receiver.sq.posted
 		check(t, errors.Join(waitKept(), waitWithdrawn()))
-		if receiver.Withdrawn(kept.Ticket) || receiver.Withdrawn(withdrawn.Ticket) != flag {
+		if receiver.Withdrawn(kept) || receiver.Withdrawn(withdrawn) != flag {
 			t.Errorf("the flag is %v, and the receiver has %x", flag, receiver.reads.flags)
 		}
 		if n := receiver.sq.posted - before; n != 1 {
@@ -128,8 +158,8 @@ func TestLyingDescriptor(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			liar, victim := bareLinks(t)
-			o := offer(t, liar, 0, make([]byte, large))
-			lie(o)
+			o := offer(t, liar, make([]byte, large))
+			lie(&o)
 			wantError(t, startFetch(t, victim, o)(), link.ErrProtocol, "remote access error")
 		})
 	}
@@ -139,13 +169,13 @@ func TestLyingDescriptor(t *testing.T) {
 func TestKeysEndBeforeTheQueuePair(t *testing.T) {
 	sender, receiver := bareLinks(t)
 	src := make([]byte, large)
-	source, err := sender.Source(&link.Buffer{Host: src})
+	source, err := sender.Bind(link.Buffer{Host: src}, access.RemoteRead, link.Full)
 	check(t, err)
 	descriptor, route := source.Describe(nil)
-	source.Finish()
+	source.Finish(0)
 	source.Release()
 	rcache.Invalidate(rcache.RangeOf(src))
-	o := &link.Offer{Len: len(src), Path: route.Path, Descriptor: descriptor}
+	o := link.Offer{Len: len(src), Path: route.Path, Descriptor: descriptor}
 	wantError(t, startFetch(t, receiver, o)(), link.ErrPeerLost, "remote access error")
 }
 
@@ -203,7 +233,7 @@ func TestBadPeerEndsOnlyItsOwnConnection(t *testing.T) {
 		transport.ErrPeerLost: func(socket net.Conn) { _ = socket.Close() },
 	} {
 		socket := connect()
-		bad, err := engine.Dial(t.Context(), socket, engine.Config{}, cfg.handshake(dialler))
+		bad, err := handshake.Connect(t.Context(), socket, engine.Config{}, cfg.setup(handshake.Dialling))
 		check(t, err)
 		victim := accept(t, l)
 		misbehave(socket)

@@ -1,9 +1,14 @@
 package verbs
 
 import (
-	"github.com/pinpool/pinpool/access"
+	"context"
+	"errors"
+	"time"
+
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/spare"
+	"github.com/pinpool/pinpool/transport/internal/list"
 )
 
 const (
@@ -18,9 +23,10 @@ const (
 // are newer than every byte of the data. One such read serves all the messages
 // whose data was posted before it.
 type reader struct {
-	first, last *sink // those with data still to post
-	window      window
-	maxSize     int
+	unposted list.List[read] // those with data still to post
+	spares   spare.Stack[*read]
+	window   window
+	maxSize  int
 
 	peerFlags ibv.Remote
 	flags     []byte // where peerFlags lands
@@ -31,62 +37,49 @@ type reader struct {
 	flagReadID                         uint64
 }
 
-// sink is a registered receive buffer, and its current transfer.
-type sink struct {
-	registration
-
+// read implements link.Transfer.
+type read struct {
+	node      list.Node[read] // in reader.unposted
+	into      *binding
 	from      descriptor
 	number    uint64
-	next      *sink
-	done, len int // bytes posted, and in all
+	done, end int // offsets: of the next byte to post, and behind the last
 }
 
-func (l *queueLink) Sink(b *link.Buffer) (link.Sink, error) {
-	s := reuse(&l.spareSinks)
-	if err := s.open(l, b, access.LocalWrite); err != nil {
-		s.Release()
-		return nil, err
-	}
-	return s, nil
-}
+var errNoPush = errors.New("verbs: no peer may write")
 
-func (s *sink) Release() {
-	s.close()
-	s.link.spareSinks = append(s.link.spareSinks, s)
-}
-
-func (s *sink) Route() link.Route { return link.Route{Path: link.RDMARead} }
-
-func (s *sink) Fetch(o *link.Offer, n int) (err error) {
+func (b *binding) Start(c link.Copy) (link.Transfer, link.Route, error) {
+	route := link.Route{Path: link.RDMARead}
 	switch {
-	case o.Path != link.RDMARead:
-		return link.Violation("it offers the path %v over verbs", o.Path)
-	case o.Forbid&link.RDMARead != 0:
-		return errReadForbidden
+	case c.Write:
+		return nil, route, errNoPush
+	case c.Remote.Path != link.RDMARead:
+		return nil, route, link.Violation("it offers the path %v over verbs", c.Remote.Path)
 	}
-	if s.from, err = parseDescriptor(o.Descriptor, o.Len); err != nil {
-		return err
+	from, err := parseDescriptor(c.Remote.Descriptor, c.Remote.Len)
+	if err != nil {
+		return nil, route, err
 	}
-	r := &s.link.reads
+	r := &b.link.reads
+	t, ok := r.spares.Take()
+	if !ok {
+		t = new(read)
+	}
 	r.started++
-	s.number, s.next, s.done, s.len = r.started, nil, 0, n
-	if r.first == nil {
-		r.first = s
-	} else {
-		r.last.next = s
-	}
-	r.last = s
-	s.link.postReads()
-	return nil
+	*t = read{list.Node[read]{Owner: t}, b, from, r.started, c.Offset, c.End}
+	r.unposted.Push(&t.node)
+	b.link.postReads()
+	return t, route, nil
 }
 
-func (s *sink) Poll() (link.Progress, error) {
-	l := s.link
-	if s.number > l.reads.finished {
+func (t *read) Poll() (link.Progress, error) {
+	l := t.into.link
+	if t.number == l.reads.finished+1 { // the others cannot be first
 		l.progress()
 	}
 	switch {
-	case s.number <= l.reads.finished:
+	case t.number <= l.reads.finished:
+		l.reads.spares.Put(t)
 		return link.Finished, nil
 	case l.err == nil:
 		return link.Waiting, nil
@@ -103,28 +96,41 @@ func (l *queueLink) Withdrawn(t link.Ticket) bool { return l.reads.flags[t/8]&(1
 
 func (l *queueLink) postReads() {
 	r := &l.reads
-	for l.err == nil && r.first != nil && r.window.hasRoom(&l.sq) {
-		s := r.first
-		to, from := s.nextPiece(r.maxSize)
+	for t := r.unposted.First(); t != nil && l.err == nil && r.window.hasRoom(&l.sq); t = r.unposted.First() {
+		to, from := t.nextPiece(r.maxSize)
 		id, flags := l.sq.next(r.window.take(&l.sq))
 		l.check(l.queue.Read(id, to, from, flags))
-		if s.done == s.len {
-			r.first, r.posted = s.next, s.number
+		if t.done == t.end {
+			t.node.Unlink()
+			r.posted = t.number
 		}
 	}
 }
 
 // nextPiece takes the longest run that has one key on each side.
-func (s *sink) nextPiece(limit int) (ibv.Local, ibv.Remote) {
-	offset := s.done
-	remoteKey, remoteReach := s.from.key(offset)
-	size := min(s.len-offset, limit, remoteReach, s.stride-offset%s.stride)
-	s.done += size
-	return ibv.Local{Addr: s.addr + uintptr(offset), Len: uint32(size), Key: s.segments[offset/s.stride].lkey},
-		ibv.Remote{Addr: s.from.addr + uint64(offset), Key: remoteKey}
+func (t *read) nextPiece(limit int) (ibv.Local, ibv.Remote) {
+	b, offset := t.into, t.done
+	remoteKey, remoteReach := t.from.key(offset)
+	size := min(t.end-offset, limit, remoteReach, b.stride-offset%b.stride)
+	t.done += size
+	return ibv.Local{Addr: b.addr + uintptr(offset), Len: uint32(size), Key: b.segments[offset/b.stride].lkey},
+		ibv.Remote{Addr: t.from.addr + uint64(offset), Key: remoteKey}
 }
 
-// postFlagRead notes the end of the last flag read, and posts the next. Fetch
+// probe reads the peer's flags once, which shows that packets pass both ways.
+func (l *queueLink) probe(ctx context.Context) error {
+	id, flags := l.sq.next(ibv.Signalled)
+	l.check(l.queue.Read(id, l.local(l.reads.flags), l.reads.peerFlags, flags))
+	for l.progress(); l.err == nil && l.sq.retired < id; l.progress() {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		time.Sleep(100 * time.Microsecond)
+	}
+	return l.err
+}
+
+// postFlagRead notes the end of the last flag read, and posts the next. Start
 // leaves this to Poll, so that a batch of messages pays for one fence.
 func (l *queueLink) postFlagRead() {
 	r := &l.reads

@@ -21,9 +21,10 @@ import (
 	"os"
 	"time"
 
-	"github.com/pinpool/pinpool/internal/engine"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // keepAlive notices within ten seconds that the peer's machine has gone, which
@@ -56,7 +57,7 @@ func Listen(address string, cfg Config) (*transport.Listener, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("verbs: %w", err), a.release())
 	}
-	return (*transport.Listener)(engine.Listen(holding{sockets, a}, engine.Config(cfg.Config), cfg.handshake(listener))), nil
+	return (*transport.Listener)(handshake.Listen(holding{sockets, a}, engine.Config(cfg.Config), cfg.setup(handshake.Listening))), nil
 }
 
 // holding keeps a listener's device open, and so its cache warm, between connections.
@@ -86,34 +87,35 @@ func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, err
 	if err != nil {
 		return nil, fmt.Errorf("verbs: %w", err)
 	}
-	c, err := engine.Dial(ctx, socket, engine.Config(cfg.Config), cfg.handshake(dialler))
+	c, err := handshake.Connect(ctx, socket, engine.Config(cfg.Config), cfg.setup(handshake.Dialling))
 	return (*transport.Conn)(c), err
 }
 
-func (cfg Config) handshake(r role) engine.Handshake {
-	return func(_ context.Context, socket net.Conn) (link.Link, error) {
-		s, err := authenticate(socket, r, cfg.Secret)
+func (cfg Config) setup(role handshake.Role) handshake.Setup {
+	return func(ctx context.Context, socket net.Conn, ours engine.Limits) (link.Link, engine.Limits, error) {
+		hello := handshake.Hello{Magic: handshake.Verbs, Terms: handshake.Terms{Capabilities: handshake.Direct, Limits: ours}}
+		s, err := handshake.Authenticate(socket, role, hello, cfg.Secret)
 		if err != nil {
-			return nil, err
+			return nil, engine.Limits{}, err
 		}
-		if r == listener && len(cfg.Secret) == 0 && !cfg.Insecure {
-			if err := checkOwner(socket, os.Geteuid()); err != nil {
-				s.refuse(err)
-				return nil, err
-			}
+		if role == handshake.Listening && len(cfg.Secret) == 0 && !cfg.Insecure {
+			err = checkOwner(socket, os.Geteuid())
 		}
-		l, err := cfg.connect(s, socket)
+		var l *queueLink
+		if err == nil {
+			l, err = cfg.connect(ctx, s, socket)
+		}
 		if err != nil {
-			s.refuse(err)
-			return nil, err
+			s.Refuse(err)
+			return nil, engine.Limits{}, err
 		}
-		go l.watch()
-		return l, nil
+		l.startWatching()
+		return l, s.Theirs.Limits, nil
 	}
 }
 
 // connect makes the link to an authenticated peer.
-func (cfg Config) connect(s *session, socket net.Conn) (*queueLink, error) {
+func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.Conn) (*queueLink, error) {
 	var local netip.Addr
 	if addr, ok := socket.LocalAddr().(*net.TCPAddr); ok {
 		local = addr.AddrPort().Addr()
@@ -126,8 +128,8 @@ func (cfg Config) connect(s *session, socket net.Conn) (*queueLink, error) {
 	if err != nil {
 		return nil, err
 	}
-	l.readsForbidden = cfg.Forbid&transport.PathRDMARead != 0
-	if err := l.join(s, from, cfg); err != nil {
+	l.forbid = cfg.Forbid | s.Theirs.Limits.Forbid
+	if err := l.join(ctx, s, from, cfg); err != nil {
 		return nil, errors.Join(err, l.Close())
 	}
 	return l, nil

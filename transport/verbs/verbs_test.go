@@ -14,10 +14,10 @@ import (
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/testenv"
-	"github.com/pinpool/pinpool/internal/transporttest"
 	"github.com/pinpool/pinpool/internal/verbstest"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 const (

@@ -52,7 +52,7 @@ func FuzzDescriptor(f *testing.F) {
 		if length > 8*gib || stride <= 0 || segmentCount(length, stride) > maxSegments {
 			return // no such receive buffer is registered
 		}
-		s := sink{registration: registration{stride: stride, segments: make([]segment, maxSegments)}, from: d, len: length}
+		s := read{into: &binding{stride: stride, segments: make([]segment, maxSegments)}, from: d, end: length}
 		for offset := 0; offset < length; offset = s.done {
 			to, from := s.nextPiece(maxReadSize)
 			last := offset + int(to.Len) - 1
@@ -92,4 +92,21 @@ func TestFullQueueIsAlwaysDueACompletion(t *testing.T) {
 			t.Errorf("with %d places, %d of %d requests are signalled", places, signals, requests)
 		}
 	}
+}
+
+var sampleEndpoint = endpoint{QPN: 17, MaxMessage: 1 << 30, MTU: 1024, Depth: 16, MaxReads: 1, Fabric: roceV2IPv4}
+
+func FuzzEndpoint(f *testing.F) {
+	f.Add(sampleEndpoint.encode())
+	f.Fuzz(func(t *testing.T, b []byte) {
+		e, err := parseEndpoint(b)
+		if err != nil {
+			wantError(t, err, link.ErrProtocol, "")
+			return
+		}
+		r, err := routeBetween(sampleEndpoint, e)
+		if !bytes.Equal(e.encode(), b) || err == nil && (!validMTU(r.MTU) || r.MaxReads < 1) {
+			t.Errorf("%x gives %+v and the route %+v", b, e, r)
+		}
+	})
 }

@@ -1,0 +1,104 @@
+package engine
+
+import (
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/lock"
+	"github.com/pinpool/pinpool/transport/internal/list"
+	"github.com/pinpool/pinpool/transport/internal/wait"
+)
+
+// Conn is transport.Conn.
+type Conn struct {
+	// These never change.
+	link       link.Link
+	lane       link.Lane    // the link, if it is one
+	catcher    link.Catcher // the link, if it is one
+	process    *wait.Process
+	cfg        Config
+	maxPayload int
+	peer       link.Peer
+
+	mu       lock.Mutex // guards the rest
+	watch    wait.Watch
+	life     life
+	sender   sender
+	receiver receiver
+
+	requests  list.List[request] // all of them, spare ones too
+	transfers list.List[request] // those whose lane is copying, oldest first
+	control   []link.Header      // frames that found no room; they go before all others
+	pushes    int                // invitations that are open, in both directions
+	// unsignalled says that this step has waited for something that wakes nobody.
+	unsignalled bool
+}
+
+// Open takes over a link. cfg and the peer's limits have passed their Check.
+func Open(l link.Link, cfg Config, theirs Limits, p *wait.Process) *Conn {
+	c := &Conn{link: l, process: p, cfg: cfg.WithDefaults(), maxPayload: l.MaxPayload(), peer: l.Peer()}
+	c.lane, _ = l.(link.Lane)
+	c.catcher, _ = l.(link.Catcher)
+	c.sender.init(c, theirs)
+	c.receiver.init(c, cfg.Forbid|theirs.Forbid)
+	c.mu.Lock()
+	defer c.leave()
+	c.watch.Start(p, &c.mu, (*worker)(c), l)
+	return c
+}
+
+// Peer says who is at the other end. It needs no lock.
+func (c *Conn) Peer() link.Peer { return c.peer }
+
+// EagerLimit is the size of the largest eager message. It needs no lock.
+func (c *Conn) EagerLimit() int { return c.maxPayload }
+
+// leave ends a call that may have made work or has waited, and unlocks.
+func (c *Conn) leave() {
+	c.watch.Leave()
+	c.assertInvariants()
+	c.mu.Unlock()
+}
+
+// emit sends a control frame now, or as soon as there is room. Control frames
+// cost no credit. Their queue is bounded, since a ticket stays in use until its
+// last frame has left.
+func (c *Conn) emit(h link.Header) {
+	if c.life.phase < flushing && (len(c.control) > 0 || !c.sendControl(h)) {
+		c.control = append(c.control, h)
+	}
+}
+
+func (c *Conn) sendControl(h link.Header) bool {
+	switch h.Kind {
+	case kindInvite:
+		return c.receiver.sendInvitation(h)
+	case kindAnswer:
+		return c.receiver.sendAnswer(h)
+	}
+	return c.sendFrame(h, nil)
+}
+
+// sendFrame sends a frame whose payload is the engine's own memory.
+func (c *Conn) sendFrame(h link.Header, payload []byte) bool {
+	sent, err := c.link.Send(h, payload)
+	if err != nil {
+		c.life.fault = err
+	}
+	return sent
+}
+
+// route acts on one frame from the peer. An error ends the connection.
+func (c *Conn) route(f *link.Frame) error {
+	switch f.Kind {
+	case kindEager:
+		return c.receiver.onEager(Tag(f.Word), f.Payload)
+	case kindOffer:
+		return c.receiver.onOffer(f)
+	case kindData, kindPushed, kindWithdraw:
+		return c.receiver.onSequel(f)
+	case kindInvite, kindPull, kindAnswer:
+		return c.sender.onResponse(f)
+	case kindCredit:
+		return c.sender.onCredit(f.Word)
+	}
+	return link.Violation("a frame of kind %d", f.Kind)
+}

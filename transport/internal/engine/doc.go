@@ -1,0 +1,42 @@
+// Package engine is the one protocol behind package transport: tagged messages
+// over any [link.Link].
+//
+// # Protocol
+//
+// A small message is one eager frame. A large one is offered under a ticket,
+// and the receiver ends the exchange with an answer:
+//
+//	sender              receiver
+//	offer        ->                 matched with a receive, then fetched directly
+//	             <-     invite      optional: "write the rest yourself"
+//	pushed       ->
+//	             <-     pull        if there is no direct way: "send it as frames"
+//	data ...     ->
+//	withdraw     ->                 if the send is cancelled
+//	             <-     answer      frees the ticket
+//
+// Eager frames and offers cost credit, which the receiver returns as its
+// program takes the messages. So the receiver can always empty the link, and
+// a message that nobody wants never stands in front of another frame.
+//
+// # Parts
+//
+//	conn.go, step.go, close.go   the phase, the lock, and routing frames
+//	request.go, calls.go         what the user holds, and the calls on it
+//	send.go, sender.go           one send's state machine; what all sends share
+//	receive.go, receiver.go      the same for receives
+//	match.go, message.go         posted receives and unexpected messages
+//	payload.go, bind.go          a request's memory; preparing it for the lane
+//	catch.go                     the short way for a small message that is expected
+//	credit.go, wire.go           flow control; the frames
+//	invariants.go                what holds whenever the lock is free
+//
+// Package wait decides when a step is taken, and by which goroutine.
+//
+// # Locking
+//
+// One lock per connection guards everything in it and in its link. Every
+// unexported method expects it held unless it says otherwise. Only waiting and
+// Conn.outside let go of it. A spinning waiter keeps it, and steps aside when
+// another goroutine asks.
+package engine

@@ -1,0 +1,9 @@
+//go:build !invariants
+
+package engine
+
+// Tests turn these on with the build tag "invariants".
+
+func assert(bool, string) {}
+
+func (*Conn) assertInvariants() {}

@@ -1,0 +1,178 @@
+package engine
+
+import (
+	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/spare"
+	"github.com/pinpool/pinpool/transport/internal/list"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
+)
+
+// receiver is what the receives of a connection share.
+type receiver struct {
+	conn    *Conn
+	forbid  link.Path // by either side
+	account account
+	match   matcher
+	gated   list.List[receive]
+	offers  []*message // the peer's, by ticket, until the answer has left
+	spares  spare.Stack[*request]
+}
+
+// answering stands in receiver.offers while an answer waits for room.
+var answering = new(message)
+
+func (in *receiver) init(c *Conn, forbid link.Path) {
+	in.conn, in.forbid = c, forbid
+	in.account = newAccount(c.cfg.MaxUnexpectedBytes, c.maxPayload)
+	in.match.reset()
+}
+
+func (in *receiver) newReceive(tag Tag, b []byte) *receive {
+	if in.spares.Len() == 0 {
+		r := &receive{state: receiveIdle}
+		r.queue.Owner = r
+		r.init(in.conn, r, access.LocalWrite, &in.spares)
+	}
+	r, _ := in.spares.Take()
+	r.tag, r.payload.Host = tag, b
+	return r.machine.(*receive)
+}
+
+func (in *receiver) busy() bool { return !in.gated.Empty() || in.account.due() }
+
+// openGates lets the receives go on whose streams have caught up.
+func (in *receiver) openGates() (worked bool) {
+	for r := range in.gated.All {
+		if ready, err := in.conn.streamReady(&r.request); err != nil {
+			r.end(refused, err)
+		} else if ready {
+			r.queue.Unlink()
+			r.resume(resumes)
+		} else {
+			continue
+		}
+		worked = true
+	}
+	return worked
+}
+
+func (in *receiver) onEager(tag Tag, data []byte) error {
+	if limit := in.conn.cfg.MaxMessageBytes; int64(len(data)) > limit {
+		return link.Violation("a message of %d bytes, where the limit is %d", len(data), limit)
+	}
+	if err := in.account.charge(cost(len(data))); err != nil {
+		return err
+	}
+	// Whatever keeps the bytes from going straight into the buffer is met again, and reported.
+	if r := in.match.receiveFor(tag); r != nil && r.takesFrames() && len(data) <= len(r.payload.Host) && safecopy.Copy(r.payload.Host, data) == nil {
+		r.takeEager(len(data))
+		in.account.refund(cost(len(data)))
+	} else {
+		in.arrive(newMessage(tag, data))
+	}
+	return nil
+}
+
+// takesFrames reports whether an eager message can be copied straight into r's buffer.
+func (r *receive) takesFrames() bool { return r.wants == wantsBytes && r.payload.plain() }
+
+func (in *receiver) onOffer(f *link.Frame) (err error) {
+	m := newMessage(Tag(f.Word), f.Payload)
+	if m.offer, m.onDevice, err = parseOffer(m.data, in.conn.cfg.MaxMessageBytes); err != nil {
+		return err
+	}
+	if f.Ticket >= link.Tickets || int(f.Ticket) < len(in.offers) && in.offers[f.Ticket] != nil {
+		return link.Violation("an offer with ticket %d, which is in use or out of range", f.Ticket)
+	}
+	if err := in.account.charge(offerCost); err != nil {
+		return err
+	}
+	for len(in.offers) <= int(f.Ticket) {
+		in.offers = append(in.offers, nil)
+	}
+	m.ticket, in.offers[f.Ticket] = f.Ticket, m
+	in.arrive(m)
+	return nil
+}
+
+// arrive hands a new message to its receive, or keeps it.
+func (in *receiver) arrive(m *message) {
+	if r := in.match.receiveFor(m.tag); r != nil {
+		in.match.remove(r)
+		r.take(m)
+	} else {
+		in.match.addMessage(m)
+	}
+}
+
+// unanswered returns the offer with a ticket, if there is one.
+func (in *receiver) unanswered(t link.Ticket) *message {
+	if int(t) >= len(in.offers) || in.offers[t] == answering {
+		return nil
+	}
+	return in.offers[t]
+}
+
+// onSequel handles what the sender says after an offer.
+func (in *receiver) onSequel(f *link.Frame) error {
+	m := in.unanswered(f.Ticket)
+	switch {
+	case m == nil && f.Kind != kindPushed:
+		return nil // it has crossed our answer
+	case m == nil || m.receive == nil && f.Kind != kindWithdraw:
+		return link.Violation("a frame of kind %d for ticket %d, which was not asked for", f.Kind, f.Ticket)
+	case m.receive == nil:
+		in.match.removeMessage(m)
+		in.dispose(m, answer{outcome: withdrawn})
+		return nil
+	case f.Kind == kindWithdraw:
+		if m.withdrawn = true; m.receive.state == receiveClaimed {
+			in.answer(m, answer{outcome: withdrawn}) // the program may keep its claim for long
+		}
+	}
+	return m.receive.onSequel(f)
+}
+
+// answer ends the exchange about an offer, once.
+func (in *receiver) answer(m *message, a answer) {
+	if m.large() && in.unanswered(m.ticket) == m {
+		in.offers[m.ticket] = answering
+		in.conn.emit(link.Header{Kind: kindAnswer, Ticket: m.ticket, Word: a.word()})
+	}
+}
+
+// dispose ends a message that is in no queue, and owes the peer its credit.
+func (in *receiver) dispose(m *message, a answer) {
+	in.answer(m, a)
+	in.account.refund(m.cost())
+	m.recycle()
+}
+
+func (in *receiver) sendAnswer(h link.Header) (sent bool) {
+	if sent = in.conn.sendFrame(h, nil); sent {
+		in.offers[h.Ticket] = nil
+	}
+	return sent
+}
+
+func (in *receiver) sendInvitation(h link.Header) (done bool) {
+	m := in.unanswered(h.Ticket)
+	withdrawnMeanwhile := m == nil || !m.receive.senderMayWrite()
+	return withdrawnMeanwhile || in.conn.sendFrame(h, m.receive.target)
+}
+
+// forgetOffers follows the connection's end. Those of a peer that has closed are
+// gone: its Close has cancelled their sends, and told their callers.
+func (in *receiver) forgetOffers(peerClosed bool) {
+	in.offers = nil
+	for m := range in.match.unexpected.All {
+		if peerClosed && m.large() {
+			in.match.removeMessage(m)
+			in.dispose(m, answer{})
+		}
+	}
+}
+
+// dropMessages lets go of what nobody can receive after Close.
+func (in *receiver) dropMessages() { in.match.reset() }

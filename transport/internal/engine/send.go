@@ -1,0 +1,295 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/list"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
+)
+
+// A send is the state machine of one outgoing message at a time.
+type send struct {
+	request
+	state  sendState
+	queue  list.Node[send] // in the list that its state names, if any
+	ticket link.Ticket     // from sendOffered on
+	target []byte          // the descriptor of the invitation
+}
+
+type sendState uint8
+
+const (
+	sendIdle      sendState = iota + 1
+	sendHeld                // in its tag's line, whose first waits for a GPU stream
+	sendQueued              // in sender.queue: it waits for credit, a ticket or room
+	sendOffered             // the receiver knows of it
+	sendPushing             // the lane writes into the receiver's buffer
+	sendPushed              // that is over; the receiver may still pull
+	sendStreaming           // in sender.streams: it goes as data frames
+	sendStreamed            // all of them have left
+)
+
+type sendEvent uint8
+
+const (
+	mustWait sendEvent = iota
+	mayGo
+	announced
+	gotInvitation
+	pushEnded
+	gotPull
+	allSent
+	gotAnswer
+	dismissed // sent eagerly, cancelled or failed
+	sendEvents
+)
+
+// sendMoves has every move of a send. A frame that has none is out of turn.
+var sendMoves = [...][sendEvents]sendState{
+	sendIdle:      {mustWait: sendHeld, mayGo: sendQueued},
+	sendHeld:      {mayGo: sendQueued, dismissed: sendIdle},
+	sendQueued:    {announced: sendOffered, dismissed: sendIdle},
+	sendOffered:   {gotInvitation: sendPushing, gotPull: sendStreaming, gotAnswer: sendIdle, dismissed: sendIdle},
+	sendPushing:   {pushEnded: sendPushed},
+	sendPushed:    {gotPull: sendStreaming, gotAnswer: sendIdle, dismissed: sendIdle},
+	sendStreaming: {allSent: sendStreamed, gotAnswer: sendIdle, dismissed: sendIdle},
+	sendStreamed:  {gotAnswer: sendIdle, dismissed: sendIdle},
+}
+
+// move is the only place that changes the state.
+func (s *send) move(e sendEvent) {
+	c, next := s.conn, sendMoves[s.state][e]
+	assert(next != 0, "a send has no such move")
+	s.queue.Unlink()
+	if s.state == sendPushing {
+		c.pushes--
+	}
+	switch s.state = next; next {
+	case sendHeld:
+		c.sender.lineOf(s.tag).sends.Push(&s.queue)
+	case sendQueued:
+		c.sender.queue.Push(&s.queue)
+	case sendStreaming:
+		c.sender.streams.Push(&s.queue)
+	case sendPushing:
+		c.pushes++
+	}
+	s.waiter.OnPeer = next >= sendQueued
+}
+
+func (s *send) startAtOnce() bool {
+	if !s.payload.plain() || !s.conn.sender.sendAtOnce(s.tag, s.payload.Host) {
+		return false
+	}
+	s.sign(len(s.payload.Host))
+	return true
+}
+
+func (s *send) admit() error {
+	switch c, length := s.conn, s.payload.len(); {
+	case c.life.phase != open:
+		return c.sendError()
+	case int64(length) > c.sender.maxMessage:
+		return fmt.Errorf("%w: %d bytes, and its Config.MaxMessageBytes is %d; split the message or raise that limit",
+			ErrTooLarge, length, c.sender.maxMessage)
+	}
+	return nil
+}
+
+func (s *send) start() {
+	out := &s.conn.sender
+	s.describe(s.payload.len())
+	switch ready, err := s.payload.ready(); {
+	case err != nil:
+		s.complete(err)
+	case !ready || out.lines[s.tag] != nil:
+		s.move(mustWait)
+	default:
+		if s.move(mayGo); out.queue.First() == s {
+			s.announce()
+		}
+	}
+}
+
+// announce sends the first frame of the send that is next in the queue, or reports that it has to wait.
+func (s *send) announce() bool {
+	out := &s.conn.sender
+	if !s.eager() {
+		return out.canPay(offerCost) && out.hasTicket() && s.offer()
+	}
+	b := s.payload.Host
+	if !out.canPay(cost(len(b))) {
+		return false
+	}
+	sent, err := s.sendBytes(link.Header{Kind: kindEager, Word: uint64(s.tag)}, b)
+	if sent {
+		out.credit -= cost(len(b))
+		s.sign(len(b))
+	} else if err == nil {
+		return false
+	}
+	s.status.Path = link.Eager
+	s.end(dismissed, err)
+	return true
+}
+
+// sendBytes sends a frame from the caller's buffer. Its error concerns only that buffer.
+func (s *send) sendBytes(h link.Header, payload []byte) (bool, error) {
+	sent, err := s.conn.link.Send(h, payload)
+	if err != nil && !errors.Is(err, safecopy.ErrFault) {
+		s.conn.life.fault, err = err, nil
+	}
+	return sent, err
+}
+
+func (s *send) offer() (gone bool) {
+	c, out := s.conn, &s.conn.sender
+	frame, route := out.scratch[:offerFixedSize], link.Route{Path: link.Pipelined, Fallback: s.unbound}
+	if s.binding != nil {
+		frame, route = s.binding.Describe(frame)
+	}
+	framed := route.Path == link.Pipelined
+	if framed {
+		route.Path = s.payload.framedPath()
+	}
+	s.status.Path, s.status.Fallback = route.Path, route.Fallback
+	putOffer(frame, s.status.Len, route.Path, !s.payload.plain())
+
+	s.ticket = out.takeTicket(s)
+	switch {
+	// A forbidden direct path is offered all the same: the receiver knows the ways around it.
+	case framed && c.cfg.Forbid&route.Path != 0:
+		out.returnTicket(s.ticket, 0)
+		s.end(dismissed, forbidden(route))
+	case c.sendFrame(link.Header{Kind: kindOffer, Ticket: s.ticket, Word: uint64(s.tag)}, frame):
+		out.credit -= offerCost
+		s.move(announced)
+	default:
+		out.returnTicket(s.ticket, 0)
+		return false
+	}
+	return true
+}
+
+// respond acts on what the receiver says about the offer.
+func (s *send) respond(f *link.Frame) error {
+	switch may := &sendMoves[s.state]; {
+	case f.Kind == kindAnswer && may[gotAnswer] != 0:
+		return s.onAnswer(f.Word)
+	case f.Kind == kindInvite && may[gotInvitation] != 0:
+		return s.onInvitation(f.Word, f.Payload)
+	case f.Kind == kindPull && may[gotPull] != 0:
+		return s.onPull(f.Word)
+	}
+	return link.Violation("a frame of kind %d for ticket %d, out of turn", f.Kind, f.Ticket)
+}
+
+// onPull leaves the choice of path to the receiver, which alone knows both buffers.
+func (s *send) onPull(word uint64) error {
+	path := link.Path(word)
+	if word != uint64(s.payload.framedPath()) && word != uint64(link.Staged) || path&s.conn.cfg.Forbid != 0 {
+		return link.Violation("it asks for a message by the path %#x", word)
+	}
+	s.move(gotPull)
+	return nil
+}
+
+func (s *send) onAnswer(word uint64) error {
+	a, err := parseAnswer(word)
+	if err != nil {
+		return err
+	}
+	switch a.outcome {
+	case delivered:
+		if s.state == sendStreaming {
+			return link.Violation("it claims a message that was not all sent")
+		}
+	case dropped:
+	case pathForbidden:
+		err = errPeerForbade
+	case refused, withdrawn:
+		err = ErrRefused
+	}
+	if a.path != 0 && a.path != s.status.Path {
+		s.status.Path, s.status.Fallback = a.path, cmp.Or(s.status.Fallback, errReceiverChose)
+	}
+	s.status.Pushed = a.pushed
+	s.conn.sender.returnTicket(s.ticket, a.path)
+	s.end(gotAnswer, err)
+	return nil
+}
+
+func (s *send) onInvitation(from uint64, target []byte) error {
+	if from >= uint64(s.status.Len) || len(target) > link.MaxDescriptor {
+		return link.Violation("an invitation to write from byte %d of %d", from, s.status.Len)
+	}
+	s.move(gotInvitation)
+	s.target = append(s.target[:0], target...) // the peer can change a frame in place
+	err := s.unbound
+	if s.binding != nil {
+		remote := link.Offer{Len: s.status.Len, Path: s.status.Path, Descriptor: s.target}
+		_, err = s.conn.startTransfer(&s.request, link.Copy{Offset: int(from), End: remote.Len, Write: true, Remote: remote})
+	}
+	if err != nil {
+		s.transferred(err)
+	}
+	return nil
+}
+
+// transferred tells the receiver that this side writes no more. After a failure it fetches the rest.
+func (s *send) transferred(err error) {
+	s.move(pushEnded)
+	s.conn.emit(link.Header{Kind: kindPushed, Ticket: s.ticket, Word: bit(err == nil)})
+	if s.cancelled != nil {
+		s.cancel(s.cancelled)
+	}
+}
+
+// stream sends the next data frame, or reports that there is no room.
+func (s *send) stream() bool {
+	p := &s.payload
+	data, err := p.peek(s.conn.maxPayload)
+	sent := false
+	if err == nil {
+		sent, err = s.sendBytes(link.Header{Kind: kindData, Ticket: s.ticket, Word: uint64(p.offset)}, data)
+	}
+	switch {
+	case err != nil:
+		s.cancel(err)
+	case !sent:
+		return false
+	default:
+		if p.offset += len(data); p.offset == s.status.Len {
+			s.move(allSent)
+			// A peer that never answers could otherwise collect all the pinned memory there is.
+			_ = p.end() // every byte has been read, so nothing is left to fail
+		}
+	}
+	return true
+}
+
+func (s *send) cancel(cause error) {
+	switch s.state {
+	case sendPushing:
+		s.cancelled = cause
+		return
+	case sendOffered, sendPushed, sendStreaming, sendStreamed:
+		s.conn.sender.withdraw(s)
+	}
+	s.end(dismissed, cause)
+}
+
+func (s *send) abort() {
+	if s.state == sendPushing {
+		s.move(pushEnded)
+	}
+	s.end(dismissed, s.conn.sendError())
+}
+
+func (s *send) end(e sendEvent, err error) {
+	s.move(e)
+	s.complete(err)
+}

@@ -1,0 +1,214 @@
+package engine
+
+import (
+	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/spare"
+	"github.com/pinpool/pinpool/transport/internal/list"
+)
+
+// sender is what the sends of a connection share.
+type sender struct {
+	conn       *Conn
+	maxMessage int64 // the peer's limit
+	eagerLimit int   // the largest eager message, or -1 once the connection is not open
+
+	credit, window int64
+
+	queue   list.List[send]
+	streams list.List[send]
+	// Sends wait for GPU streams in a line for each tag, so that other tags pass.
+	lines   map[Tag]*line
+	waiting list.List[line]
+
+	offers      []offer // by ticket
+	freeTickets spare.Stack[link.Ticket]
+	spares      spare.Stack[*request]
+	scratch     [maxOfferSize]byte
+}
+
+type line struct {
+	node  list.Node[line]
+	tag   Tag
+	sends list.List[send]
+}
+
+// An offer is the record of one ticket. It outlives a withdrawn send, and then
+// owns the binding, since the peer may be reading until it answers.
+type offer struct {
+	inUse   bool
+	send    *send // nil once withdrawn
+	binding link.Binding
+}
+
+func (out *sender) init(c *Conn, theirs Limits) {
+	out.conn, out.maxMessage, out.lines = c, theirs.MaxMessageBytes, map[Tag]*line{}
+	out.eagerLimit = int(min(int64(c.maxPayload), out.maxMessage))
+	out.window = newAccount(theirs.MaxUnexpectedBytes, c.maxPayload).window
+	out.credit = out.window
+}
+
+func (out *sender) newSend(tag Tag, b []byte) *request {
+	if out.spares.Len() == 0 {
+		s := &send{state: sendIdle}
+		s.queue.Owner = s
+		s.init(out.conn, s, access.RemoteRead, &out.spares)
+	}
+	r, _ := out.spares.Take()
+	r.tag, r.payload.Host = tag, b
+	return r
+}
+
+func (out *sender) busy() bool {
+	return !out.queue.Empty() || !out.streams.Empty() || !out.waiting.Empty()
+}
+
+// canPay reports whether a frame that costs credit may go now.
+func (out *sender) canPay(amount int64) bool {
+	return out.credit >= amount && len(out.conn.control) == 0
+}
+
+// sendAtOnce sends b if it is small and nothing is ahead of it. Whatever keeps
+// it from that, the send meets again and reports on its usual way.
+func (out *sender) sendAtOnce(tag Tag, b []byte) bool {
+	if len(b) > out.eagerLimit || !out.queue.Empty() || !out.waiting.Empty() || !out.canPay(cost(len(b))) {
+		return false
+	}
+	sent, _ := out.conn.link.Send(link.Header{Kind: kindEager, Word: uint64(tag)}, b)
+	if sent {
+		out.credit -= cost(len(b))
+	}
+	return sent
+}
+
+// flush sends what is queued, in order and as far as it can, and a bounded number of data frames.
+func (out *sender) flush() (worked bool) {
+	for l := range out.waiting.All {
+		worked = out.advance(l) || worked
+	}
+	for s := out.queue.First(); s != nil && s.announce(); s = out.queue.First() {
+		worked = true
+	}
+	for range framesPerStep {
+		if s := out.streams.First(); s == nil || len(out.conn.control) > 0 || !s.stream() {
+			break
+		}
+		worked = true
+	}
+	return worked
+}
+
+func (out *sender) lineOf(tag Tag) *line {
+	l := out.lines[tag]
+	if l == nil {
+		l = spareLines.Take()
+		l.tag, l.node.Owner, out.lines[tag] = tag, l, l
+		out.waiting.Push(&l.node)
+	}
+	return l
+}
+
+var spareLines spare.Pool[line]
+
+// advance queues the sends at the front of a line whose streams have caught up.
+func (out *sender) advance(l *line) (worked bool) {
+	for s := range l.sends.All {
+		switch ready, err := out.conn.streamReady(&s.request); {
+		case err != nil:
+			s.end(dismissed, err)
+		case ready:
+			s.move(mayGo)
+		default:
+			return worked
+		}
+		worked = true
+	}
+	delete(out.lines, l.tag)
+	l.node.Unlink()
+	spareLines.Put(l)
+	return true
+}
+
+func (out *sender) hasTicket() bool {
+	return out.freeTickets.Len() > 0 || len(out.offers) < link.Tickets
+}
+
+func (out *sender) takeTicket(s *send) link.Ticket {
+	t, ok := out.freeTickets.Take()
+	if !ok {
+		t, out.offers = link.Ticket(len(out.offers)), append(out.offers, offer{})
+	}
+	out.offers[t] = offer{true, s, s.binding}
+	return t
+}
+
+// returnTicket ends an offer. taken is the path that the receiver chose, if any.
+func (out *sender) returnTicket(t link.Ticket, taken link.Path) {
+	o := out.offers[t]
+	out.offers[t] = offer{}
+	out.freeTickets.Put(t)
+	if o.binding != nil {
+		o.binding.Finish(taken)
+	}
+	if o.send == nil {
+		if o.binding != nil {
+			o.binding.Release()
+		}
+		if !out.conn.life.ended() {
+			out.setWithdrawn(t, false)
+		}
+	}
+}
+
+// withdraw takes back an offered send without waiting for the peer. The flag goes
+// up before the caller gets its buffer back, and the peer looks at the flag after
+// it has read, so it accepts nothing that the caller writes from now on.
+func (out *sender) withdraw(s *send) {
+	out.offers[s.ticket].send = nil
+	s.binding, s.unbound = nil, errStillOffered
+	out.setWithdrawn(s.ticket, true)
+	out.conn.emit(link.Header{Kind: kindWithdraw, Ticket: s.ticket})
+}
+
+func (out *sender) setWithdrawn(t link.Ticket, withdrawn bool) {
+	if lane := out.conn.lane; lane != nil {
+		lane.SetWithdrawn(t, withdrawn)
+	}
+}
+
+// withdrawAll raises every flag, ahead of the connection's end.
+func (out *sender) withdrawAll() {
+	for t := range out.offers {
+		out.setWithdrawn(link.Ticket(t), true)
+	}
+}
+
+// forgetOffers ends the offers that will never be answered.
+func (out *sender) forgetOffers() {
+	for t, o := range out.offers {
+		if o.inUse {
+			out.returnTicket(link.Ticket(t), 0)
+		}
+	}
+}
+
+// onResponse handles what the receiver says about one of our offers.
+func (out *sender) onResponse(f *link.Frame) error {
+	switch {
+	case int(f.Ticket) >= len(out.offers) || !out.offers[f.Ticket].inUse:
+		return link.Violation("a response to ticket %d, which is not in use", f.Ticket)
+	case out.offers[f.Ticket].send != nil:
+		return out.offers[f.Ticket].send.respond(f)
+	case f.Kind == kindAnswer:
+		out.returnTicket(f.Ticket, 0)
+	}
+	return nil // anything else has crossed our withdrawal
+}
+
+func (out *sender) onCredit(amount uint64) error {
+	if amount > uint64(out.window-out.credit) {
+		return link.Violation("it returned %d bytes of credit that were never spent", amount)
+	}
+	out.credit += int64(amount)
+	return nil
+}

@@ -1,0 +1,138 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/pinpool/pinpool/internal/cpu"
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/wait"
+)
+
+// framesPerStep keeps a flood from holding the lock.
+const framesPerStep = 64
+
+// worker is a Conn as a wait.Worker.
+type worker Conn
+
+func (w *worker) Busy() bool     { return (*Conn)(w).busy() }
+func (w *worker) Lost(err error) { (*Conn)(w).hangUp(err) }
+
+func (w *worker) Step(awaited *wait.Waiter, polls int) link.Progress {
+	c := (*Conn)(w)
+	c.unsignalled = false
+	worked := c.step(awaited, polls)
+	c.assertInvariants()
+	switch {
+	case worked:
+		return link.Working
+	case c.unsignalled:
+		return link.Unsignalled
+	}
+	return link.Waiting
+}
+
+// busy reports whether there is more to do than to wait for frames.
+func (c *Conn) busy() bool {
+	return c.sender.busy() || c.receiver.busy() || !c.transfers.Empty() || len(c.control) > 0 ||
+		c.life.phase != open || c.life.fault != nil
+}
+
+// step does a bounded amount of whatever can be done, and reports whether there was anything.
+func (c *Conn) step(awaited *wait.Waiter, polls int) (worked bool) {
+	if c.life.ended() {
+		return c.receiver.openGates() // a small message outlives its connection
+	}
+	if polls > 0 && c.busy() {
+		polls = 0
+	}
+	worked = c.readFrames(awaited, polls)
+	if c.life.fault == nil && c.busy() {
+		worked = c.flushControl() || worked
+		worked = c.sender.flush() || worked
+		worked = c.receiver.openGates() || worked
+		worked = c.pollTransfers() || worked
+		c.continueClosing()
+	}
+	if c.life.fault != nil {
+		c.hangUp(c.life.fault)
+		return true
+	}
+	return worked
+}
+
+func (c *Conn) readFrames(awaited *wait.Waiter, polls int) (worked bool) {
+	for range framesPerStep {
+		f, err := c.link.Peek()
+		for ; f == nil && err == nil && polls > 0 && !c.mu.Wanted(); polls-- {
+			cpu.Pause()
+			f, err = c.link.Peek()
+		}
+		if f != nil {
+			err = c.route(f)
+			c.link.Advance()
+			worked, polls = true, 0
+		}
+		if err != nil {
+			c.life.fault = err
+		}
+		// The caller may be about to post the receive for the next frame, which
+		// would otherwise be copied twice.
+		if f == nil || c.life.fault != nil || awaited != nil && !awaited.Pending() && c.receiver.match.posted == 0 {
+			break
+		}
+	}
+	return worked
+}
+
+// flushControl sends the control frames that wait, and credit that is due.
+func (c *Conn) flushControl() (worked bool) {
+	sent := 0
+	for sent < len(c.control) && c.sendControl(c.control[sent]) {
+		sent++
+	}
+	c.control = slices.Delete(c.control, 0, sent)
+	if a := &c.receiver.account; a.due() && c.life.phase < flushing && c.sendFrame(link.Header{Kind: kindCredit, Word: uint64(a.owed)}, nil) {
+		a.paid()
+		sent++
+	}
+	return sent > 0
+}
+
+// startTransfer has the lane copy for r, whose machine hears of the end unless there is an error now.
+func (c *Conn) startTransfer(r *request, cp link.Copy) (route link.Route, err error) {
+	c.watch.Disarm()
+	if r.transfer, route, err = r.binding.Start(cp); err == nil {
+		c.transfers.Push(&r.copying)
+	} else if link.Fatal(err) {
+		c.life.fault = err
+	}
+	return route, err
+}
+
+// pollTransfers passes over the transfers that wait, and works on the oldest of the others.
+func (c *Conn) pollTransfers() (worked bool) {
+	for r := range c.transfers.All {
+		progress, err := r.transfer.Poll()
+		switch {
+		case err != nil && link.Fatal(err):
+			c.life.fault = err
+			return true
+		case err != nil || progress == link.Finished:
+			r.copying.Unlink()
+			r.transfer = nil
+			r.machine.transferred(err)
+			return true
+		case progress == link.Working:
+			return true
+		}
+		c.unsignalled = c.unsignalled || progress == link.Unsignalled
+	}
+	return false
+}
+
+// streamReady reports whether the stream that r is ordered after has done its work.
+func (c *Conn) streamReady(r *request) (bool, error) {
+	ready, err := r.payload.ready()
+	c.unsignalled = c.unsignalled || !ready
+	return ready, err
+}

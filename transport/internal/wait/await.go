@@ -1,0 +1,177 @@
+package wait
+
+import (
+	"context"
+	"time"
+
+	"github.com/pinpool/pinpool/transport/internal/list"
+)
+
+// A Waiter is something that goroutines wait for, again and again. The connection's lock guards it.
+type Waiter struct {
+	// OnPeer says that the next move is up to the peer's engine, and not to its program.
+	OnPeer bool
+	// CopyTime is about how long the peer or a device may work without a sign.
+	CopyTime time.Duration
+
+	turn     uint64 // odd while pending
+	sleepers list.List[sleeper]
+}
+
+// Begin makes r pending.
+func (r *Waiter) Begin() { r.turn++ }
+
+// Pending reports whether r is between Begin and End.
+func (r *Waiter) Pending() bool { return r.turn&1 != 0 }
+
+// End wakes those who wait for a pending r.
+func (r *Waiter) End() {
+	for r.turn++; !r.sleepers.Empty(); {
+		r.sleepers.First().wake()
+	}
+}
+
+// A sleeper is a parked goroutine.
+type sleeper struct {
+	ofWatch, ofWaiter list.Node[sleeper]
+	token             chan struct{}
+}
+
+func (s *sleeper) wake() {
+	s.ofWatch.Unlink()
+	s.ofWaiter.Unlink()
+	s.token <- struct{}{}
+}
+
+// maxSpareSleepers bounds what a connection keeps from its busiest moment.
+const maxSpareSleepers = 256
+
+// Await returns at the next End of a pending r, even if r has begun again by
+// then, or with the error of ctx. It lets go of the lock while it waits. The
+// caller ends with Leave.
+func (w *Watch) Await(ctx context.Context, r *Waiter) error {
+	for turn := r.turn; r.turn == turn; {
+		outnumbered := !w.driving && w.drive(ctx, r)
+		if r.turn != turn {
+			break
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if outnumbered {
+			w.process.poller.add(w)
+			w.park(ctx, r)
+		} else if (w.driving || !w.arm()) && r.turn == turn {
+			w.sleep(ctx, r)
+		}
+	}
+	return nil
+}
+
+// drive works for everyone until r ends, ctx ends or nothing has happened for a
+// while. It also stops, and says so, if the poller had better take over.
+func (w *Watch) drive(ctx context.Context, r *Waiter) (outnumbered bool) {
+	w.driving = true
+	w.Disarm()
+	s, turn := spinner{process: w.process}, r.turn
+	for r.turn == turn {
+		worked := w.step(r, w.Polls())
+		if r.turn != turn || ctx.Err() != nil || !s.again(worked, w.recent.patience(r)) {
+			break
+		}
+		if !worked {
+			if outnumbered = s.outnumbered() && !r.OnPeer && !w.worker.Busy(); outnumbered {
+				break
+			}
+			w.pause(&s, r)
+		}
+		w.process.StepAside(w.mu)
+	}
+	s.stop()
+	w.driving = false
+	return outnumbered
+}
+
+// pause comes between two steps that find nothing.
+func (w *Watch) pause(s *spinner, r *Waiter) {
+	if s.idle > nudgeAfter {
+		w.nudge(r)
+	}
+	if s.mustGiveWay() {
+		w.mu.Unlock()
+		s.giveWay()
+		w.mu.Lock()
+	}
+	w.recent.contended = s.contended()
+}
+
+func (w *Watch) nudge(r *Waiter) {
+	if r.OnPeer && w.link != nil {
+		w.link.Nudge()
+	}
+}
+
+// sleep parks while the link or another waiter looks after the connection.
+func (w *Watch) sleep(ctx context.Context, r *Waiter) {
+	w.nudge(r)
+	began := w.process.Now()
+	w.process.asleep.Add(1)
+	w.park(ctx, r)
+	w.process.asleep.Add(-1)
+	w.recent.slept(w.process.Now() - began)
+}
+
+// park returns when r or ctx has ended, or the poller has seen a frame.
+func (w *Watch) park(ctx context.Context, r *Waiter) {
+	s, ok := w.spareSleepers.Take()
+	if !ok {
+		s = &sleeper{token: make(chan struct{}, 1)}
+		s.ofWatch.Owner, s.ofWaiter.Owner = s, s
+	}
+	done := ctx.Done()
+	w.sleepers.Push(&s.ofWatch)
+	r.sleepers.Push(&s.ofWaiter)
+	w.mu.Unlock()
+	w.process.Park(s.token, done)
+	w.mu.Lock()
+	s.ofWatch.Unlink()
+	s.ofWaiter.Unlink()
+	if len(s.token) > 0 { // ctx came first
+		<-s.token
+	}
+	if w.spareSleepers.Len() < maxSpareSleepers {
+		w.spareSleepers.Put(s)
+	}
+}
+
+// Polls is how often to look for a frame before looking at anything else.
+func (w *Watch) Polls() int {
+	if w.recent.contended {
+		return 0
+	}
+	return pollsPerLook
+}
+
+// history is what a connection has learned from its last waits.
+type history struct {
+	// contended says that others needed the processor or the core, so the next
+	// wait gives way at once.
+	contended bool
+	// longWaits counts the waits in a row that outlasted all patience by far. Each halves the next one's.
+	longWaits uint8
+}
+
+const maxLongWaits = 4
+
+func (h *history) slept(d time.Duration) {
+	if d < maxPatience {
+		h.longWaits = 0
+	} else if h.longWaits < maxLongWaits {
+		h.longWaits++
+	}
+}
+
+// patience is how long to spin for r while nothing happens.
+func (h *history) patience(r *Waiter) time.Duration {
+	return min(basePatience+r.CopyTime, maxPatience) >> h.longWaits
+}

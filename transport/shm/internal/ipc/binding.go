@@ -1,0 +1,128 @@
+package ipc
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/spare"
+)
+
+// binding is a link.Binding for device memory. It either names its memory to the
+// peer, or copies with the memory that the peer names.
+type binding struct {
+	lane   *Lane
+	copier link.Copier
+	span   link.Span
+	handle link.Handle // zero for a receive that does not invite
+}
+
+var spareBindings spare.Pool[binding]
+
+// Bind is link.Lane.Bind for device memory.
+func (l *Lane) Bind(s link.Span, rights access.Flags) (link.Binding, error) {
+	copier, err := l.copier(s)
+	if err != nil {
+		return nil, err
+	}
+	var handle link.Handle
+	if rights == access.RemoteRead {
+		if handle, err = l.export(s); err != nil {
+			return nil, err
+		}
+	} else if l.Invites {
+		handle, _ = l.export(s) // memory without a handle can still fetch
+	}
+	b := spareBindings.Take()
+	*b = binding{l, copier, s, handle}
+	return b, nil
+}
+
+func (b *binding) Check() link.Freshness {
+	if b.span.Owner.Stale() {
+		return link.Unmapped
+	}
+	return link.Fresh
+}
+
+var route = link.Route{Path: link.DeviceIPC}
+
+func (b *binding) Describe(dst []byte) ([]byte, link.Route) {
+	return appendHandle(dst, &b.handle), route
+}
+
+// Invite leaves all of a message to the sender, if both buffers are on one GPU.
+func (b *binding) Invite(dst []byte, o link.Offer) (target []byte, from int) {
+	if b.handle.Len == 0 || o.Path != link.DeviceIPC || b.lane.Forbidden {
+		return dst, o.Len
+	}
+	if source, err := parseHandle(o); err != nil || source.Device != b.handle.Device {
+		return dst, o.Len
+	}
+	return appendHandle(dst, &b.handle), 0
+}
+
+func (b *binding) Finish(link.Path) {}
+
+var (
+	errHostBuffer = errors.New("shm: the message is in host memory and the receive buffer is on a GPU")
+	errForbidden  = errors.New("shm: a Config forbids the path device-ipc")
+)
+
+func (b *binding) Start(c link.Copy) (link.Transfer, link.Route, error) {
+	switch {
+	case c.Remote.Path != link.DeviceIPC:
+		return nil, route, errHostBuffer
+	case b.lane.Forbidden:
+		return nil, route, errForbidden
+	}
+	remote, err := parseHandle(c.Remote)
+	if err != nil {
+		return nil, route, err
+	}
+	if !b.lane.SameProcess && b.span.Backend.Owns(remote.Allocation) {
+		return nil, route, link.Violation("it passes off this process's device memory as its own")
+	}
+	t, err := b.copier.Start(b.span, remote, c)
+	return t, route, err
+}
+
+func (b *binding) Release() {
+	*b = binding{}
+	spareBindings.Put(b)
+}
+
+var wire = binary.LittleEndian
+
+const (
+	idSize     = 16
+	handleSize = len(link.Handle{}.IPC) + len(link.Handle{}.Device) + idSize + 16
+)
+
+func appendID(dst []byte, id link.AllocationID) []byte {
+	return wire.AppendUint64(wire.AppendUint64(dst, id.Process), id.Serial)
+}
+
+func parseID(b []byte) link.AllocationID {
+	return link.AllocationID{Process: wire.Uint64(b), Serial: wire.Uint64(b[8:])}
+}
+
+func appendHandle(dst []byte, h *link.Handle) []byte {
+	dst = appendID(append(append(dst, h.IPC[:]...), h.Device[:]...), h.Allocation)
+	return wire.AppendUint64(wire.AppendUint64(dst, uint64(h.Offset)), uint64(h.Len))
+}
+
+func parseHandle(o link.Offer) (h link.Handle, err error) {
+	b := o.Descriptor
+	if len(b) != handleSize {
+		return h, link.Violation("a device handle of %d bytes", len(b))
+	}
+	b = b[copy(h.IPC[:], b):]
+	b = b[copy(h.Device[:], b):]
+	h.Allocation, h.Offset, h.Len = parseID(b), int(wire.Uint64(b[idSize:])), int(wire.Uint64(b[idSize+8:]))
+	if h.Len < o.Len {
+		return h, link.Violation("a device handle for %d bytes, with a message of %d", h.Len, o.Len)
+	}
+	return h, nil
+}
