@@ -1,0 +1,73 @@
+package sim
+
+// An outcome is something that the runs must reach, or they prove nothing about it.
+type outcome int
+
+// coverage counts each outcome.
+type coverage [64]int
+
+var outcomes []string
+
+func expect(name string) outcome {
+	outcomes = append(outcomes, name)
+	return outcome(len(outcomes) - 1)
+}
+
+var (
+	// The paths.
+	byPath = map[string]outcome{
+		"eager": expect("path eager"), "mapped": expect("path mapped"), "cross-memory": expect("path cross-memory"),
+		"pipelined": expect("path pipelined"), "rdma-read": expect("path rdma-read"),
+		"device-ipc": expect("path device-ipc"), "staged": expect("path staged"),
+	}
+	pushed    = expect("a message is pushed")
+	forbidden = expect("ErrForbidden")
+
+	// Cancelling.
+	cancelledPosted  = expect("cancelled: a receive without a message")
+	cancelledQueued  = expect("cancelled: a send still queued")
+	cancelledLarge   = expect("cancelled: a large send")
+	withdrawn        = expect("cancelled: a large send that was matched, so ErrWithdrawn")
+	arrivedAnyway    = expect("cancelled: a large send that had just arrived")
+	readAfterwards   = expect("cancelled: a large send that the peer goes on reading")
+	cancelledFetch   = expect("cancelled: a receive that is fetching, and succeeds")
+	cancelledFramed  = expect("cancelled: a receive on a framed path")
+	refused          = expect("cancelled: such a receive, so ErrRefused")
+	waitsForPusher   = expect("cancelled: a receive that a stopped peer may push into, and waits")
+	waitsForStream   = expect("cancelled: a receive that waits for its stream or binding")
+	onlyWaitingEnded = expect("a context ends only the waiting")
+
+	// Ends.
+	closedHere      = expect("ErrClosed")
+	endOfMessages   = expect("io.EOF")
+	peerClosed      = expect("ErrPeerClosed")
+	receiveLost     = expect("ErrPeerLost from a receive")
+	sendLost        = expect("ErrPeerLost from a send")
+	protocolBroken  = expect("ErrProtocol")
+	outlivedEnd     = expect("a message is received after the connection's end")
+	deviceOutlived  = expect("a GPU receive succeeds after the connection's end")
+	closeTimedOut   = expect("Close gives up on a stopped peer")
+	closeWaitedPush = expect("Close waits for a push beyond its timeout")
+
+	// Limits, and single messages that fail.
+	tooLarge       = expect("ErrTooLarge")
+	tooLong        = expect("a message is too long and dropped")
+	staysClaimed   = expect("a message is too long and stays claimed")
+	discarded      = expect("a message is discarded")
+	waitsForCredit = expect("a sender waits for credit")
+	waitsForTicket = expect("a sender waits with 1,024 large messages out")
+	badMemory      = expect("a buffer or stream fails")
+	stale          = expect("ErrStale")
+	stillActive    = expect("ErrActive")
+	freed          = expect("ErrFreed")
+
+	// The link, and waiting.
+	ringFull       = expect("the ring is full")
+	caught         = expect("a frame is caught")
+	boundAgain     = expect("a binding is outdated")
+	boundSlowly    = expect("a receive's binding is slow")
+	transferFailed = expect("a transfer fails")
+	overtaken      = expect("a transfer finishes before an older one")
+	passedStall    = expect("a message passes one whose stream or binding is stalled")
+	polled         = expect("the poller looks at a link")
+)
