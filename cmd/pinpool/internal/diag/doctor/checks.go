@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
@@ -23,7 +24,7 @@ type Check struct {
 	Detail  string `json:"detail"`
 	Without string `json:"without"` // what pinpool does if it is lacking
 
-	facility facility
+	name string
 }
 
 type facility struct {
@@ -35,7 +36,7 @@ type facility struct {
 	title, without, remedy string
 }
 
-// machine is what the gravity of a lack depends on.
+// machine is what the severity of a lack depends on.
 type machine struct {
 	self    *proc.Process
 	limits  cgroupLimits
@@ -90,29 +91,20 @@ func (m machine) facilities() []facility {
 	}}
 }
 
-func runChecks(m machine) []Check {
-	var checks []Check
+// check tries each facility. One that is lacking is also a finding.
+func (m machine) check() (checks []Check, findings report.Findings) {
 	for _, f := range m.facilities() {
 		detail, err := f.try()
 		if err != nil {
 			detail = err.Error()
-		}
-		checks = append(checks, Check{f.id, err == nil, detail, f.without, f})
-	}
-	return checks
-}
-
-func checkFindings(checks []Check) report.Findings {
-	var findings report.Findings
-	for _, c := range checks {
-		if f := c.facility; !c.OK {
 			findings = append(findings, report.Finding{
 				ID: f.id, Severity: f.severity, Title: f.title,
-				Observed: []string{"Trying " + f.name + ": " + c.Detail + "."}, Inferred: f.without, Remedy: f.remedy,
+				Observed: []string{"Trying " + f.name + ": " + detail + "."}, Inferred: f.without, Remedy: f.remedy,
 			})
 		}
+		checks = append(checks, Check{f.id, err == nil, detail, f.without, f.name})
 	}
-	return findings
+	return checks, findings
 }
 
 func printChecks(page *report.Page, checks []Check) {
@@ -122,7 +114,7 @@ func printChecks(page *report.Page, checks []Check) {
 		if !c.OK {
 			state = "no"
 		}
-		rows = append(rows, []string{state, c.facility.name, c.Detail})
+		rows = append(rows, []string{state, c.name, c.Detail})
 	}
 	page.Table(nil, rows)
 }
@@ -173,15 +165,11 @@ func trySharedMemory() (string, error) {
 	}
 	free := fs.Bavail * uint64(fs.Bsize)
 	room := fmt.Sprintf("%s of %s free", report.Bytes(free), report.Bytes(fs.Blocks*uint64(fs.Bsize)))
-	f, err := os.CreateTemp(dir, ".pinpool-")
+	f, err := trial.Scratch(dir, 1<<20)
 	if err != nil {
-		return "", fmt.Errorf("no file can be made there: %w", errors.Unwrap(err))
+		return "", fmt.Errorf("%s; %w", room, err)
 	}
 	defer f.Close()
-	_ = os.Remove(f.Name())
-	if _, err := f.Write(make([]byte, 1<<20)); err != nil {
-		return "", fmt.Errorf("%s; writing 1 MiB failed: %w", room, errors.Unwrap(err))
-	}
 	switch {
 	case fs.Blocks == 0:
 		return "no size limit", nil
@@ -196,12 +184,7 @@ func tryWatching() (string, error) {
 }
 
 func tryUring() (string, error) {
-	r, err := trial.Uring()
-	if err != nil {
-		return "", err
-	}
-	defer r.Close()
-	return "a buffer was registered", r.TryPage()
+	return "a buffer was registered", trial.Page(trial.Uring, access.ReadWrite)
 }
 
 // tryNUMACalls goes past package numa, which hides a denial on a machine with one node.

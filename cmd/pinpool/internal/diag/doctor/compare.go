@@ -92,60 +92,50 @@ func (p pair) differences() []Difference {
 }
 
 func (p pair) findings() report.Findings {
-	var findings report.Findings
+	findings := report.Findings{{
+		ID: "memlock", Severity: report.Warning, Title: "That process may lock less memory",
+		Observed: report.If(p.there.Lockable() < p.here.Lockable(), fmt.Sprintf("Its limit is %v, and this shell's is %v.", p.there.Lockable(), p.here.Lockable())),
+		Inferred: "Registrations that work from this shell can fail there. A service does not get the limits of a login.",
+		Remedy:   proc.RaiseMemlock,
+	}, {
+		ID: "seccomp", Severity: report.Note, Title: "That process runs under a seccomp filter",
+		Observed: report.If(p.there.seccomp() != "none" && p.here.seccomp() == "none", "Its system calls are filtered, and this shell's are not."),
+		Inferred: "It may lack userfaultfd, io_uring, cross-memory attach or the NUMA calls.", Remedy: runThere,
+	}}
 	if p.there.privateErr == nil {
-		findings = slices.Concat(p.variableFindings(), p.fileFindings())
-	}
-	if limit := p.there.Lockable(); limit < p.here.Lockable() {
-		findings = append(findings, report.Finding{
-			ID: "memlock", Severity: report.Warning, Title: "That process may lock less memory",
-			Observed: []string{fmt.Sprintf("Its limit is %v, and this shell's is %v.", limit, p.here.Lockable())},
-			Inferred: "Registrations that work from this shell can fail there. A service does not get the limits of a login.",
-			Remedy:   proc.RaiseMemlock,
-		})
-	}
-	if p.there.seccomp() != "none" && p.here.seccomp() == "none" {
-		findings = append(findings, report.Finding{
-			ID: "seccomp", Severity: report.Note, Title: "That process runs under a seccomp filter",
-			Observed: []string{"Its system calls are filtered, and this shell's are not."},
-			Inferred: "It may lack userfaultfd, io_uring, cross-memory attach or the NUMA calls.", Remedy: runThere,
-		})
+		findings = slices.Concat(p.variableFindings(), p.fileFindings(), findings)
 	}
 	if here, there := p.here.limits, p.there.limits; lowest(here.memory) != lowest(there.memory) || lowest(here.hugePages) != lowest(there.hugePages) {
 		findings = append(findings, there.findings()...)
 	}
-	return append(findings, p.filterFindings()...)
+	return append(findings, p.filterFindings()...).Observed()
 }
 
 const runThere = "To see for certain, have the same service or launcher start `pinpool doctor`."
 
 func (p pair) variableFindings() report.Findings {
-	var findings report.Findings
-	observe := func(name string) []string {
-		return []string{fmt.Sprintf("%s is %s there, and %s here.", name, p.there.variable(name), p.here.variable(name))}
+	observe := func(name string) string {
+		return fmt.Sprintf("%s is %s there, and %s here.", name, p.there.variable(name), p.here.variable(name))
 	}
 	const mask = "CUDA_VISIBLE_DEVICES"
 	anyGPU := !hidesAll(p.here.variables[mask]) || len(findFiles("", gpuFilePatterns)) > 0 || countGPUsOnBus() > 0
-	if value, set := p.there.variables[mask]; set && anyGPU && p.here.variable(mask) != p.there.variable(mask) {
-		f := report.Finding{
-			ID: "gpu-hidden", Severity: report.Warning, Title: mask + " limits the GPUs of that process", Observed: observe(mask),
-			Inferred: "CUDA shows it only the GPUs listed, and none if the first of them does not exist.", Remedy: unhide,
-		}
-		if hidesAll(value) {
-			f.Severity, f.Title = report.Problem, mask+" hides every GPU from that process"
-			f.Inferred = "That value names no GPU, so CUDA finds none, though nvidia-smi shows them all."
-		}
-		findings = append(findings, f)
+	value, set := p.there.variables[mask]
+	hidden := report.Finding{
+		ID: "gpu-hidden", Severity: report.Warning, Title: mask + " limits the GPUs of that process",
+		Observed: report.If(set && anyGPU && p.here.variable(mask) != p.there.variable(mask), observe(mask)),
+		Inferred: "CUDA shows it only the GPUs listed, and none if the first of them does not exist.", Remedy: unhide,
 	}
-	if lost := p.lostLibraries(); len(lost) > 0 {
-		findings = append(findings, report.Finding{
-			ID: "library-path", Severity: report.Warning, Title: "That process may not find the driver's libraries",
-			Observed: append(lost, observe("LD_LIBRARY_PATH")...),
-			Inferred: "Unless the loader finds them elsewhere, it has no GPU or RDMA device. A service does not read a shell's profile or modules.",
-			Remedy:   "Set LD_LIBRARY_PATH where the process is started, or add the directory to /etc/ld.so.conf.d and run ldconfig.",
-		})
+	if hidesAll(value) {
+		hidden.Severity, hidden.Title = report.Problem, mask+" hides every GPU from that process"
+		hidden.Inferred = "That value names no GPU, so CUDA finds none, though nvidia-smi shows them all."
 	}
-	return findings
+	lost := p.lostLibraries()
+	return report.Findings{hidden, {
+		ID: "library-path", Severity: report.Warning, Title: "That process may not find the driver's libraries",
+		Observed: report.If(len(lost) > 0, append(lost, observe("LD_LIBRARY_PATH"))...),
+		Inferred: "Unless the loader finds them elsewhere, it has no GPU or RDMA device. A service does not read a shell's profile or modules.",
+		Remedy:   "Set LD_LIBRARY_PATH where the process is started, or add the directory to /etc/ld.so.conf.d and run ldconfig.",
+	}}
 }
 
 // lostLibraries names the drivers' libraries that only this shell has on its path.
@@ -165,15 +155,16 @@ func (p pair) lostLibraries() []string {
 
 func (p pair) fileFindings() report.Findings {
 	var theirs []DeviceFile // of those that this shell can use
+	eachKindLeft := true
 	for _, path := range slices.Sorted(maps.Keys(p.here.files)) {
 		if p.here.files[path].State == Usable {
-			theirs = append(theirs, p.there.file(path))
+			theirs, eachKindLeft = append(theirs, p.there.file(path)), eachKindLeft && p.there.canOpenLike(path)
 		}
 	}
-	return shutOut{
+	return deviceKind{
 		idPrefix: "device", missingID: "device-files-missing", what: "a device that this shell has",
 		inferred: "That process cannot see the GPUs or RDMA devices behind these files. Access control lists were not looked at.",
-	}.findings(theirs, report.Problem)
+	}.findings(theirs, problemUnless(eachKindLeft))
 }
 
 // filterFindings covers the cgroups whose rules cannot be read.

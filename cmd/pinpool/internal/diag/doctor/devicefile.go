@@ -70,27 +70,22 @@ func observeFiles(files []DeviceFile, state FileState) (sentences []string) {
 	return sentences
 }
 
-// A shutOut words the findings about one kind of device file.
-type shutOut struct {
+// A deviceKind words the findings about device files that cannot be opened.
+type deviceKind struct {
 	idPrefix, missingID string
 	what, inferred      string
 	ifMissing           string // a remedy besides provideFiles
 }
 
-func (s shutOut) findings(files []DeviceFile, severity report.Severity) report.Findings {
+func (s deviceKind) findings(files []DeviceFile, severity report.Severity) report.Findings {
 	finding := func(state FileState, id, title, remedy string) report.Finding {
 		return report.Finding{ID: id, Severity: severity, Title: title, Observed: observeFiles(files, state), Inferred: s.inferred, Remedy: remedy}
 	}
-	return observedOnly(report.Findings{
+	return report.Findings{
 		finding(Missing, s.missingID, "The device files of "+s.what+" are missing", provideFiles+s.ifMissing),
 		finding(NoPermission, s.idPrefix+"-permission", "No permission to open "+s.what, grantPermission),
 		finding(CgroupDenies, s.idPrefix+"-cgroup", "A cgroup denies "+s.what, grantInCgroup),
-	})
-}
-
-// observedOnly drops the findings for which there is no evidence.
-func observedOnly(findings report.Findings) report.Findings {
-	return slices.DeleteFunc(findings, func(f report.Finding) bool { return len(f.Observed) == 0 })
+	}.Observed()
 }
 
 // problemUnless is for a device that is shut out. Machines have spare ones, and a job often gets only some on purpose.

@@ -68,8 +68,8 @@ func Examine() (*Report, error) {
 	r.RDMA, r.GPU = examineCards(), facts.summary()
 	r.Nodes = placeDevices(topology, r.RDMA, r.GPU.Devices)
 	limits := readLimits(self)
-	r.Checks = runChecks(machine{self: self, limits: limits, hasCard: len(r.RDMA) > 0, nodes: len(topology.Nodes)})
-	r.Findings = slices.Concat(facts.findings(), cardFindings(r.RDMA), limits.findings(), checkFindings(r.Checks)).WorstFirst()
+	r.Checks, r.Findings = machine{self: self, limits: limits, hasCard: len(r.RDMA) > 0, nodes: len(topology.Nodes)}.check()
+	r.Findings = slices.Concat(facts.findings(), cardFindings(r.RDMA), limits.findings(), r.Findings).WorstFirst()
 	return r, nil
 }
 

@@ -103,17 +103,10 @@ func (f *gpuFacts) driverLoaded() bool {
 		slices.ContainsFunc(f.files, func(file DeviceFile) bool { return file.State == Usable })
 }
 
-func errorText(err error) string {
-	if err == nil {
-		return ""
-	}
-	return err.Error()
-}
-
 func (f *gpuFacts) summary() GPUs {
 	s := GPUs{
 		OnBus: f.onBus, Driver: cmp.Or(f.kernelDriver, f.inventory.Driver), Usable: len(f.visible),
-		CUDAError: errorText(f.cudaErr), NVMLError: errorText(f.nvmlErr),
+		CUDAError: report.ErrorText(f.cudaErr), NVMLError: report.ErrorText(f.nvmlErr),
 		Files: f.files, Devices: []GPU{}, present: f.present(),
 	}
 	for _, g := range f.inventory.GPUs {

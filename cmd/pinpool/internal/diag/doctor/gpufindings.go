@@ -40,10 +40,10 @@ func (f *gpuFacts) errors() []string {
 	return sentences
 }
 
-func (f *gpuFacts) gravity() report.Severity { return problemUnless(len(f.visible) > 0) }
+func (f *gpuFacts) severity() report.Severity { return problemUnless(len(f.visible) > 0) }
 
 func (f *gpuFacts) softwareFindings() report.Findings {
-	finding := report.Finding{Severity: f.gravity(), Observed: f.errors()}
+	finding := report.Finding{Severity: f.severity(), Observed: f.errors()}
 	unopened := slices.ContainsFunc(f.files, func(file DeviceFile) bool { return file.State == NoPermission || file.State == CgroupDenies })
 	switch {
 	case f.withoutCgo():
@@ -52,9 +52,7 @@ func (f *gpuFacts) softwareFindings() report.Findings {
 		finding.Remedy = "Build pinpool with CGO_ENABLED=1."
 	case errors.Is(f.nvmlErr, gpu.ErrMismatch), errors.Is(f.cudaErr, cudrv.DriverMismatch):
 		finding.ID, finding.Title = "gpu-mismatch", "The NVIDIA library does not match the kernel driver"
-		if f.kernelDriver != "" {
-			finding.Observed = append(finding.Observed, "The kernel driver is version "+f.kernelDriver+".")
-		}
+		finding.Observed = append(finding.Observed, report.If(f.kernelDriver != "", "The kernel driver is version "+f.kernelDriver+".")...)
 		finding.Inferred = "The driver was upgraded without a reboot, or a library of another version is found first."
 		finding.Remedy = "Reboot after an upgrade. Otherwise remove the stray libcuda or libnvidia-ml from LD_LIBRARY_PATH or the image."
 	case !f.driverLoaded() && !unopened:
@@ -79,19 +77,16 @@ func (f *gpuFacts) fileFindings() report.Findings {
 	files := slices.DeleteFunc(slices.Clone(f.files), func(file DeviceFile) bool {
 		return file.State == Missing && (!f.driverLoaded() || len(f.visible) > 0)
 	})
-	findings := shutOut{
+	findings := deviceKind{
 		idPrefix: "gpu", missingID: "gpu-no-device-files", what: "a GPU", ifMissing: " " + makeFiles,
 		inferred: "CUDA leaves out the GPUs that it cannot open, and has none without nvidiactl and nvidia-uvm.",
-	}.findings(files, f.gravity())
-	if len(f.created) > 0 {
-		findings = append(findings, report.Finding{
-			ID: "gpu-late-device-files", Severity: report.Warning, Title: "The GPU's device files were missing until now",
-			Observed: []string{"Starting the driver for this check made " + strings.Join(f.created, ", ") + "."},
-			Inferred: "After each boot, jobs that may not make the files have no GPU until a process like this one has run.",
-			Remedy:   makeFiles,
-		})
-	}
-	return findings
+	}.findings(files, f.severity())
+	return append(findings, report.Finding{
+		ID: "gpu-late-device-files", Severity: report.Warning, Title: "The GPU's device files were missing until now",
+		Observed: report.If(len(f.created) > 0, "Starting the driver for this check made "+strings.Join(f.created, ", ")+"."),
+		Inferred: "After each boot, jobs that may not make the files have no GPU until a process like this one has run.",
+		Remedy:   makeFiles,
+	}).Observed()
 }
 
 const unhide = "Unset CUDA_VISIBLE_DEVICES or list the GPUs in it, in whatever starts the process. " +
@@ -105,16 +100,13 @@ func (f *gpuFacts) maskFindings() report.Findings {
 	if !hidesAll(*f.mask) && (!noneListed || len(f.visible) >= len(f.inventory.GPUs)) {
 		return nil
 	}
-	finding := report.Finding{
-		ID: "gpu-hidden", Severity: f.gravity(), Title: "CUDA_VISIBLE_DEVICES hides GPUs",
-		Observed: []string{fmt.Sprintf("CUDA_VISIBLE_DEVICES is %q.", *f.mask)},
+	driver := fmt.Sprintf("The driver has %s, and CUDA shows %d.", report.Count(len(f.inventory.GPUs), "GPU"), len(f.visible))
+	return report.Findings{{
+		ID: "gpu-hidden", Severity: f.severity(), Title: "CUDA_VISIBLE_DEVICES hides GPUs",
+		Observed: append([]string{fmt.Sprintf("CUDA_VISIBLE_DEVICES is %q.", *f.mask)}, report.If(len(f.inventory.GPUs) > 0, driver)...),
 		Inferred: "CUDA shows only the GPUs that the variable lists, up to its first invalid entry. nvidia-smi ignores it and shows them all.",
 		Remedy:   unhide,
-	}
-	if n := len(f.inventory.GPUs); n > 0 {
-		finding.Observed = append(finding.Observed, fmt.Sprintf("The driver has %s, and CUDA shows %d.", report.Count(n, "GPU"), len(f.visible)))
-	}
-	return report.Findings{finding}
+	}}
 }
 
 // hidesAll reports whether a value of CUDA_VISIBLE_DEVICES names no GPU on any machine.
@@ -135,12 +127,12 @@ func (f *gpuFacts) modeFindings() report.Findings {
 		return sentences
 	}
 	const remedy = "An administrator can change it with `nvidia-smi -c DEFAULT`."
-	prohibited, gravity := inMode(gpu.ComputeProhibited), report.Warning
+	prohibited, severity := inMode(gpu.ComputeProhibited), report.Warning
 	if len(prohibited) == len(f.inventory.GPUs) {
-		gravity = report.Problem
+		severity = report.Problem
 	}
-	return observedOnly(report.Findings{{
-		ID: "gpu-prohibited", Severity: gravity, Title: "A GPU's compute mode allows no process",
+	return report.Findings{{
+		ID: "gpu-prohibited", Severity: severity, Title: "A GPU's compute mode allows no process",
 		Observed: prohibited,
 		Inferred: "CUDA lists the GPU but cannot make a context on it.", Remedy: remedy,
 	}, {
@@ -148,5 +140,5 @@ func (f *gpuFacts) modeFindings() report.Findings {
 		Observed: inMode(gpu.ComputeExclusive),
 		Inferred: "A second process that uses the GPU is told that it is busy or unavailable.",
 		Remedy:   "Give each process its own GPU, or run MPS. " + remedy,
-	}})
+	}}.Observed()
 }

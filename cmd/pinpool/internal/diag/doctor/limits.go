@@ -42,7 +42,7 @@ func (l cgroupLimits) findings() report.Findings {
 		}
 		return sentences
 	}
-	return observedOnly(report.Findings{{
+	return report.Findings{{
 		ID: "cgroup-memory", Severity: warningIf(!fits(l.memory, defaultPoolBytes)), Title: "A cgroup limits memory", Observed: observe(l.memory),
 		Inferred: "Pools and pinned pages count against it. A pinpool pool stays under it by default, and Alloc fails with ErrExhausted " +
 			"when a chunk would not fit. A process that takes more in another way is killed or throttled.",
@@ -52,5 +52,5 @@ func (l cgroupLimits) findings() report.Findings {
 		Inferred: "Past it, a pinpool pool that asks for huge pages gets ordinary ones and says so, however many the machine has reserved. " +
 			"Other programs can die of SIGBUS.",
 		Remedy: raiseHugeTLB,
-	}})
+	}}.Observed()
 }

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/internal/ibv"
@@ -52,8 +52,8 @@ type GID struct {
 func examineCards() []Card {
 	cards := []Card{}
 	for _, info := range rdma.List() {
-		card := Card{Name: info.Name, Node: info.Node, Files: verbsFiles(info), Ports: []Port{}, err: tryCard(info.Name)}
-		card.Error = errorText(card.err)
+		err := trial.Page(func() (*trial.Registrar, error) { return trial.Verbs(info.Name) }, access.ReadWrite)
+		card := Card{info.Name, info.Node, verbsFiles(info), []Port{}, report.ErrorText(err), err}
 		for _, port := range info.Ports {
 			card.Ports = append(card.Ports, examinePort(port))
 		}
@@ -65,7 +65,7 @@ func examineCards() []Card {
 func verbsFiles(info rdma.Info) []DeviceFile {
 	var files []DeviceFile
 	for _, path := range info.CharDevices {
-		if strings.HasPrefix(filepath.Base(path), "uverbs") {
+		if trial.IsVerbsFile(path) {
 			files = append(files, tryDeviceFile(path))
 		}
 	}
@@ -73,15 +73,6 @@ func verbsFiles(info rdma.Info) []DeviceFile {
 		return []DeviceFile{{Path: "/dev/infiniband/uverbs*", State: Missing}}
 	}
 	return files
-}
-
-func tryCard(name string) error {
-	r, err := trial.Verbs(name)
-	if err != nil {
-		return err
-	}
-	defer r.Close()
-	return r.TryPage()
 }
 
 // errorCounter matches the names that drivers give to counts of things gone wrong.
@@ -140,10 +131,10 @@ func cardFindings(cards []Card) report.Findings {
 		}
 	}
 	const fallback = "Libraries skip a device that they cannot open, and often fall back to TCP without a word."
-	findings := shutOut{
+	findings := deviceKind{
 		idPrefix: "rdma", missingID: "rdma-no-device-files", what: "an RDMA device", inferred: fallback, ifMissing: " Load the module ib_uverbs.",
 	}.findings(files, problemUnless(anyUsable))
-	return observedOnly(append(findings, report.Findings{
+	return append(findings, report.Findings{
 		{ID: "rdma-unusable", Severity: problemUnless(anyUsable), Title: "An RDMA device cannot be used",
 			Observed: append(failed, observeFiles(files, NoDriver)...), Inferred: fallback,
 			Remedy: "Do as the error says. `ibv_devinfo` shows whether libibverbs and the card's provider are installed."},
@@ -158,7 +149,7 @@ func cardFindings(cards []Card) report.Findings {
 		{ID: "rdma-errors", Severity: report.Note, Title: "An RDMA port has counted errors",
 			Observed: counting, Inferred: "The counts date from when the driver was loaded. They matter if they grow.",
 			Remedy: "Run this again after a job. Growing symbol or link errors point to a cable; sequence errors and timeouts to lost packets."},
-	}...))
+	}.Observed()...)
 }
 
 func printCards(page *report.Page, cards []Card) {

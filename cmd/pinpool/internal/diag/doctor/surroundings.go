@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"os/user"
 	"slices"
@@ -82,6 +83,14 @@ func (s *surroundings) judge(stat *unix.Stat_t) FileState {
 
 func (s *surroundings) file(path string) DeviceFile {
 	return cmp.Or(s.files[path], DeviceFile{Path: path, State: Missing})
+}
+
+// canOpenLike reports whether the process can open a device file that differs from path at most in its number.
+func (s *surroundings) canOpenLike(path string) bool {
+	const digits = "0123456789"
+	return slices.ContainsFunc(slices.Collect(maps.Values(s.files)), func(f DeviceFile) bool {
+		return f.State == Usable && strings.TrimRight(f.Path, digits) == strings.TrimRight(path, digits)
+	})
 }
 
 func (s *surroundings) user() string {

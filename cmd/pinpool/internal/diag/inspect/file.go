@@ -36,6 +36,8 @@ type Registrar struct {
 	Name        string `json:"name"`
 	Device      string `json:"device,omitempty"`
 	Unavailable string `json:"unavailable,omitempty"`
+
+	open *trial.Registrar
 }
 
 // A Way is a row of the matrix.
@@ -80,25 +82,24 @@ func File(path string) (*FileReport, error) {
 		Path: path, Bytes: t.size, TrialBytes: t.length, Writable: t.writable,
 		Backing: m.Backing().String(), Filesystem: m.Filesystem,
 	}
-	var registrars []*trial.Registrar
 	for _, kind := range trial.Kinds {
-		r, err := kind.Open()
-		if err != nil {
-			rep.Registrars = append(rep.Registrars, Registrar{Name: kind.Name, Unavailable: err.Error()})
-			continue
+		r := Registrar{Name: kind.Name}
+		if r.open, err = kind.Open(); err == nil {
+			defer r.open.Close() //nolint:errcheck // nothing is registered by then
+			r.Device = r.open.Device
 		}
-		defer r.Close()
-		registrars = append(registrars, r)
-		rep.Registrars = append(rep.Registrars, Registrar{Name: r.Name, Device: r.Device})
+		r.Unavailable = report.ErrorText(err)
+		rep.Registrars = append(rep.Registrars, r)
 	}
+	available := slices.DeleteFunc(slices.Clone(rep.Registrars), func(r Registrar) bool { return r.open == nil })
 	for _, w := range ways {
-		rep.Ways = append(rep.Ways, t.try(w, registrars))
+		rep.Ways = append(rep.Ways, t.try(w, available))
 	}
 	rep.Findings = rep.conclude(m.Backing(), self.Lockable()).WorstFirst()
 	return rep, nil
 }
 
-func (t *target) try(w way, registrars []*trial.Registrar) Way {
+func (t *target) try(w way, registrars []Registrar) Way {
 	row := Way{Mapping: w.name, Trials: []Trial{}}
 	for _, r := range registrars {
 		for _, flags := range []access.Flags{access.ReadOnly, access.ReadWrite} {
@@ -108,12 +109,9 @@ func (t *target) try(w way, registrars []*trial.Registrar) Way {
 				row.NotTried = err.Error()
 				return row
 			}
-			cell := Trial{Registrar: r.Name, Write: flags.Writes()}
-			if cell.Nanoseconds, cell.err = r.Try(b, flags); cell.err != nil {
-				cell.Error = cell.err.Error()
-			}
+			elapsed, err := r.open.Try(b, flags)
 			_ = unix.Munmap(b)
-			row.Trials = append(row.Trials, cell)
+			row.Trials = append(row.Trials, Trial{r.Name, flags.Writes(), elapsed, report.ErrorText(err), err})
 		}
 	}
 	return row
@@ -121,11 +119,10 @@ func (t *target) try(w way, registrars []*trial.Registrar) Way {
 
 func (r *FileReport) trials(w way) []Trial { return r.Ways[slices.Index(ways, w)].Trials }
 
-// refusals returns the registrars that refused a way and took anonymous memory.
-func (r *FileReport) refusals(w way, write bool) []string {
-	var names []string
+// refusers returns the registrars that took anonymous memory, and refused a way in a trial that passes a test.
+func (r *FileReport) refusers(w way, test func(Trial) bool) (names []string) {
 	for i, cell := range r.trials(w) {
-		if control := r.trials(anonymous); cell.Write == write && cell.err != nil && i < len(control) && control[i].err == nil {
+		if control := r.trials(anonymous); cell.err != nil && test(cell) && i < len(control) && control[i].err == nil {
 			names = append(names, cell.Registrar)
 		}
 	}
@@ -133,15 +130,13 @@ func (r *FileReport) refusals(w way, write bool) []string {
 }
 
 func (r *FileReport) conclude(backing access.Backing, lockable proc.Limit) report.Findings {
-	var findings report.Findings
-	add := func(f report.Finding, refusers []string, what string) {
-		if len(refusers) > 0 {
-			f.Observed = []string{fmt.Sprintf("%s refused %s.", strings.Join(refusers, " and "), what)}
-			findings = append(findings, f)
-		}
+	writing := func(cell Trial) bool { return cell.Write }
+	refused := func(names []string, what string) []string {
+		return report.If(len(names) > 0, strings.Join(names, " and ")+" refused "+what+" when asked for write access.")
 	}
 	// Where the user may write the file, it is up to the program whether it is mapped read-only.
-	readOnly, refusers := readOnlyFinding(backing != access.DiskFile), r.refusals(sharedReadOnly, true)
+	readOnly, refusers := readOnlyFinding(backing != access.DiskFile), r.refusers(sharedReadOnly, writing)
+	readOnly.Observed = refused(refusers, "the read-only mapping")
 	if r.Writable {
 		readOnly.Severity, readOnly.Title = report.Note, "Mapped read-only, this file cannot be registered for writing"
 	} else {
@@ -150,40 +145,26 @@ func (r *FileReport) conclude(backing access.Backing, lockable proc.Limit) repor
 			readOnly.Severity = report.Problem
 		}
 	}
-	add(readOnly, refusers, "the read-only mapping when asked for write access")
-	if backing == access.DiskFile {
-		add(diskFileFinding(), r.refusals(sharedWritable, true), "the shared, writable mapping when asked for write access")
-	}
-	if slices.Contains(r.refusals(sharedReadOnly, false), trial.VerbsName) {
-		findings = append(findings, oldKernelFinding(report.Problem,
-			"On Linux "+proc.Kernel()+", verbs refused the read-only mapping with only read access asked for."))
-	}
-	findings = append(findings, r.controlFindings()...)
-	if uint64(r.Bytes) > uint64(lockable) {
-		f := memlockFinding(lockable, slices.ContainsFunc(r.Registrars, func(r Registrar) bool {
-			return r.Name == trial.VerbsName && r.Unavailable == ""
-		}))
-		f.Observed = append(f.Observed, "The file has "+report.Bytes(uint64(r.Bytes))+".")
-		findings = append(findings, f)
-	}
-	return findings
-}
+	disk := diskFileFinding()
+	disk.Observed = report.If(backing == access.DiskFile, refused(r.refusers(sharedWritable, writing), "the shared, writable mapping")...)
 
-// controlFindings names the registrars that refused even anonymous memory.
-func (r *FileReport) controlFindings() report.Findings {
-	var observed []string
+	oldKernel := oldKernelFinding(report.Problem)
+	faulted := r.refusers(sharedReadOnly, func(cell Trial) bool { return !cell.Write && errors.Is(cell.err, unix.EFAULT) })
+	oldKernel.Observed = report.If(slices.Contains(faulted, trial.VerbsName),
+		"On Linux "+proc.Kernel()+", verbs refused the read-only mapping with only read access asked for.")
+
+	control := report.Finding{
+		ID: "registrar-fails", Severity: report.Warning, Title: "A registrar refuses ordinary memory too",
+		Inferred: "Its refusals say nothing about the file.", Remedy: "Run `pinpool doctor`.",
+	}
 	for _, cell := range r.trials(anonymous) {
 		if cell.err != nil && cell.Write {
-			observed = append(observed, cell.Registrar+" refused anonymous memory: "+cell.Error+".")
+			control.Observed = append(control.Observed, cell.Registrar+" refused anonymous memory: "+cell.Error+".")
 		}
 	}
-	if observed == nil {
-		return nil
-	}
-	return report.Findings{{
-		ID: "registrar-fails", Severity: report.Warning, Title: "A registrar refuses ordinary memory too",
-		Observed: observed, Inferred: "Its refusals say nothing about the file.", Remedy: "Run `pinpool doctor`.",
-	}}
+	memlock := memlockFinding(lockable, slices.ContainsFunc(r.Registrars, func(r Registrar) bool { return r.Name == trial.VerbsName && r.open != nil }))
+	memlock.Observed = report.If(uint64(r.Bytes) > uint64(lockable), append(memlock.Observed, "The file has "+report.Bytes(uint64(r.Bytes))+".")...)
+	return report.Findings{readOnly, disk, oldKernel, control, memlock}.Observed()
 }
 
 // Print writes the report for a person.

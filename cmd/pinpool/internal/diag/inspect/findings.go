@@ -144,9 +144,9 @@ func observeReadOnly(m *Mapping) string {
 	return fact
 }
 
-func oldKernelFinding(severity report.Severity, observed string) report.Finding {
+func oldKernelFinding(severity report.Severity) report.Finding {
 	return report.Finding{
-		ID: "kernel-refuses-read-only", Severity: severity, Observed: []string{observed},
+		ID: "kernel-refuses-read-only", Severity: severity,
 		Title: "This kernel refuses read-only shared mappings even for reading",
 		Inferred: "Before Linux 6.2, verbs pins pages as if to write them whatever rights are asked for. " +
 			"No library can send from such a mapping without copying.",

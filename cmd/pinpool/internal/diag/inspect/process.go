@@ -96,7 +96,7 @@ func usableCards(p *proc.Process) (cards []rdma.Info, inUse bool) {
 
 func withVerbsFile(cards []rdma.Info, test func(path string) bool) []rdma.Info {
 	return slices.DeleteFunc(cards, func(card rdma.Info) bool {
-		return !slices.ContainsFunc(card.CharDevices, func(path string) bool { return verbsFile(path) && test(path) })
+		return !slices.ContainsFunc(card.CharDevices, func(path string) bool { return trial.IsVerbsFile(path) && test(path) })
 	})
 }
 
@@ -125,33 +125,20 @@ func parseNUMAMaps(text string) map[uintptr]map[numa.Node]int64 {
 // kernelFindings finds out by trying whether verbs takes read-only shared
 // memory here, and goes by the kernel's version if it cannot try.
 func kernelFindings(buffers []*Mapping, card string, sent bool) report.Findings {
-	var f report.Finding
-	switch refused, err := verbsRefusesReadOnly(card); {
-	case refused:
-		f = oldKernelFinding(report.Warning, "In a trial on Linux "+proc.Kernel()+", verbs refused such a mapping with only read access asked for.")
+	f, kernel := oldKernelFinding(report.Warning), proc.Kernel()
+	switch err := trial.Page(func() (*trial.Registrar, error) { return trial.Verbs(card) }, access.ReadOnly); {
+	case errors.Is(err, unix.EFAULT):
+		f.Observed = []string{"In a trial on Linux " + kernel + ", verbs refused such a mapping with only read access asked for."}
 		if sent {
 			f.Severity = report.Problem
 		}
-	case err != nil && olderThan(proc.Kernel(), 6, 2):
-		f = oldKernelFinding(report.Warning, fmt.Sprintf("The kernel is Linux %s. A trial was not possible: %v.", proc.Kernel(), err))
+	case err != nil && olderThan(kernel, 6, 2):
 		f.Title = "This kernel probably refuses read-only shared mappings even for reading"
+		f.Observed = []string{fmt.Sprintf("The kernel is Linux %s. A trial was not possible: %v.", kernel, err)}
 	default:
 		return nil
 	}
 	return about(buffers, f, readOnlyShared, func(*Mapping) string { return "is shared and read-only" })
-}
-
-func verbsRefusesReadOnly(card string) (bool, error) {
-	verbs, err := trial.Verbs(card)
-	if err != nil {
-		return false, err
-	}
-	defer verbs.Close()
-	err = trial.WithMapping(-1, os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANONYMOUS, func(b []byte) error {
-		_, err := verbs.Try(b, access.ReadOnly)
-		return err
-	})
-	return errors.Is(err, unix.EFAULT), err
 }
 
 func olderThan(release string, major, minor int) bool {

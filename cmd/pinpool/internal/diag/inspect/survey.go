@@ -2,13 +2,14 @@ package inspect
 
 import (
 	"path"
-	"regexp"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 )
 
 // A survey is what is known about a process as a whole. It decides what each
@@ -49,22 +50,19 @@ func newSurvey(mappings []smaps.Mapping, opts Options) *survey {
 		name := path.Base(m.Path)
 		s.hasRing = s.hasRing || name == ringName
 		s.usesPinpool = s.usesPinpool || name == ringName || name == poolName
-		if verbsFile(name) {
+		if trial.IsVerbsFile(m.Path) || m.BaseName && m.Shared && trial.IsVerbsFile("/dev/infiniband/"+name) {
 			s.rdma = "The process has mapped the RDMA device " + name + "."
 		}
 	}
 	return s
 }
 
-func verbsFile(name string) bool { return strings.HasPrefix(path.Base(name), "uverbs") }
-
-var (
-	kernelsFile = regexp.MustCompile(`^(memfd:|SYSV|anon_hugepage|dmabuf:|secretmem)`)
-	deviceFile  = regexp.MustCompile(`^(zero$|nvidia|uverbs|renderD|kfd$)`)
-	// Where tmpfs and hugetlbfs are mounted by custom.
-	tmpfsMount = regexp.MustCompile(`^(/var)?/run/|/(tmpfs|ramdisk)/`)
-	hugeMount  = regexp.MustCompile(`(?i)huge[^/]*/`)
-)
+// matches reports whether a path has any of the parts, in which ^ and $ stand for
+// its ends. A regular expression would take longer than all else in a report.
+func matches(path string, parts ...string) bool {
+	path = "^" + path + "$"
+	return slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(path, part) })
+}
 
 // judge fills in what the kernel's line does not say about the file of m, so
 // that package access tells its backing right.
@@ -73,9 +71,9 @@ func (s *survey) judge(m *smaps.Mapping) access.Mapping {
 	noDisk := unix.Major(m.Device) == 0 // but NFS, Btrfs and overlays have such numbers too
 	switch {
 	case !m.BaseName:
-	case noDisk && deviceFile.MatchString(m.Path):
+	case noDisk && matches(m.Path, "^zero$", "^nvidia", "^uverbs", "^renderD", "^kfd$"):
 		judged.Path = "/dev/" + m.Path
-	case noDisk && m.Shared && !s.codeDevices[m.Device] && !kernelsFile.MatchString(m.Path):
+	case noDisk && m.Shared && !s.codeDevices[m.Device] && !matches(m.Path, "^memfd:", "^SYSV", "^anon_hugepage", "^dmabuf:", "^secretmem"):
 		judged.Path = "/dev/shm/" + m.Path
 	default:
 		judged.Path = "/" + m.Path
@@ -83,9 +81,10 @@ func (s *survey) judge(m *smaps.Mapping) access.Mapping {
 	if judged.Backing() != access.DiskFile {
 		return judged
 	}
-	// DPDK keeps its rtemap files nowhere but in huge pages.
-	huge := m.Huge || m.PageSize == 0 && (strings.Contains(m.Path, "/rtemap_") || noDisk && m.Size()%(2<<20) == 0 && hugeMount.MatchString(m.Path))
-	guessed := m.Filesystem == "" && (huge || noDisk && tmpfsMount.MatchString(m.Path))
+	// Without the mounts, go by where hugetlbfs and tmpfs are by custom. DPDK keeps its rtemap files nowhere but in huge pages.
+	hugeMount := noDisk && m.Size()%(2<<20) == 0 && matches(strings.ToLower(path.Dir(m.Path)), "huge")
+	huge := m.Huge || m.PageSize == 0 && (hugeMount || matches(m.Path, "/rtemap_"))
+	guessed := m.Filesystem == "" && (huge || noDisk && matches(m.Path, "^/run/", "^/var/run/", "/tmpfs/", "/ramdisk/"))
 	// A file that was opened for writing is in the overlay's upper layer.
 	if guessed || s.overTmpfs[m.Device] && m.Shared && m.MayWrite == smaps.Yes {
 		judged.Filesystem = "tmpfs"
@@ -109,10 +108,11 @@ const (
 
 var (
 	// The counters of a JVM, the index of SQLite's log, the job's data from PMIx, and the system's caches.
-	housekeeping = regexp.MustCompile(`/hsperfdata_|(db|sqlite3?)-shm$|/pmix[-_](gds|dstor)|^/(var/(cache|db|lib/sss)|(var|run)/log/journal)/`)
-	// What comes with a program, wherever that is installed. The names at the end serve pmap.
-	installed = regexp.MustCompile(`^/(usr|etc|nix/store)/|/lib(32|64|exec)?/|/share/(locale|fonts|icu)/|` +
-		`\.(so(\.[^/]*)?|jar|jsa)$|/(modules|locale-archive|LC_[A-Z]+|icudtl\.dat)$`)
+	housekeeping = []string{"/hsperfdata_", "db-shm$", "sqlite-shm$", "sqlite3-shm$", "/pmix-gds", "/pmix_gds", "/pmix_dstor", "/pmix-dstor",
+		"^/var/cache/", "^/var/db/", "^/var/lib/sss/", "^/var/log/journal/", "^/run/log/journal/"}
+	// What comes with a program, wherever that is installed. The files' names serve pmap.
+	installed = []string{"^/usr/", "^/etc/", "^/nix/store/", "/lib/", "/lib32/", "/lib64/", "/libexec/", "/share/locale/", "/share/fonts/", "/share/icu/",
+		".so$", ".so.", ".jar$", ".jsa$", "/modules$", "/locale-archive$", "/LC_CTYPE$", "/LC_COLLATE$", "/icudtl.dat$"}
 )
 
 // couldBeBuffer reports whether a mapping could hold messages.
@@ -123,14 +123,12 @@ func (s *survey) couldBeBuffer(m *smaps.Mapping, judged access.Mapping) bool {
 	}
 	switch backing := judged.Backing(); {
 	case backing == access.Anonymous:
-		return name == "[heap]" || m.Size() >= smallestAnonymous && m.Prot&access.ProtExec == 0 && !runtimeMemory(name)
+		runtimes := matches(name, "^[stack", "^[anon: Go:") && !matches(name, "^[anon: Go: heap]")
+		return name == "[heap]" || m.Size() >= smallestAnonymous && m.Prot&access.ProtExec == 0 && !runtimes
 	case backing == access.DeviceMemory, backing == access.KernelMemory, backing == access.DiskFile && m.Size() < smallestFile:
 		return false
 	}
-	// A machine without disks has its programs in memory too. /var/lib is for data.
-	return !housekeeping.MatchString(name) && (written || !installed.MatchString(strings.Replace(name, "/var/lib/", "/var/", 1)))
-}
-
-func runtimeMemory(name string) bool {
-	return strings.HasPrefix(name, "[stack") || strings.HasPrefix(name, "[anon: Go:") && !strings.HasPrefix(name, "[anon: Go: heap]")
+	// A machine without disks has its programs in memory too, so the backing does not tell. /var/lib is for data.
+	data := written || m.Shared && matches(m.Path, "^/dev/shm/", "^/dev/hugepages", "^/memfd:")
+	return !matches(name, housekeeping...) && (data || !matches(strings.Replace(name, "/var/lib/", "/var/", 1), installed...))
 }

@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -10,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
-	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 )
 
 // A target is a file to try. The file itself is only opened for reading. Merely
@@ -32,7 +33,8 @@ const trialBytes = 4 << 20
 func openTarget(path string, lockable proc.Limit) (*target, error) {
 	// Opening a device or a pipe can itself have an effect.
 	info, err := os.Stat(path)
-	switch {
+	var fs unix.Statfs_t
+	switch err := cmp.Or(err, os.NewSyscallError("statfs", unix.Statfs(path, &fs))); {
 	case err != nil:
 		return nil, err
 	case !info.Mode().IsRegular():
@@ -47,11 +49,6 @@ func openTarget(path string, lockable proc.Limit) (*target, error) {
 	if err != nil {
 		return nil, err
 	}
-	var fs unix.Statfs_t
-	if err := unix.Fstatfs(int(t.file.Fd()), &fs); err != nil {
-		t.close()
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
 	page := int64(os.Getpagesize())
 	if fs.Type == unix.HUGETLBFS_MAGIC {
 		page = fs.Bsize
@@ -62,41 +59,13 @@ func openTarget(path string, lockable proc.Limit) (*target, error) {
 	if fs.Type == unix.TMPFS_MAGIC || fs.Type == unix.HUGETLBFS_MAGIC {
 		t.holes = info.Sys().(*syscall.Stat_t).Blocks*512 < t.size
 	}
-	t.scratch, t.scratchErr = newScratch(path, int64(t.length))
+	if path, t.scratchErr = filepath.EvalSymlinks(path); t.scratchErr == nil {
+		t.scratch, t.scratchErr = trial.Scratch(filepath.Dir(path), int64(t.length))
+	}
 	return t, nil
 }
 
-func newScratch(beside string, size int64) (*os.File, error) {
-	resolved, err := filepath.EvalSymlinks(beside)
-	if err != nil {
-		return nil, err
-	}
-	f, err := os.OpenFile(filepath.Dir(resolved), os.O_RDWR|unix.O_TMPFILE, 0o600)
-	if errors.Is(err, errors.ErrUnsupported) {
-		if f, err = os.CreateTemp(filepath.Dir(resolved), ".pinpool-"); err == nil {
-			_ = os.Remove(f.Name())
-		}
-	}
-	if err != nil {
-		return nil, fmt.Errorf("no scratch file can be made beside it: %w", errors.Unwrap(err))
-	}
-	// Reserved space keeps a full file system from looking like a refusal.
-	if err = unix.Fallocate(int(f.Fd()), 0, 0, size); errors.Is(err, errors.ErrUnsupported) {
-		err = f.Truncate(size)
-	}
-	if err != nil {
-		_ = f.Close()
-		return nil, fmt.Errorf("no scratch file of %s fits beside it: %w", report.Bytes(uint64(size)), err)
-	}
-	return f, nil
-}
-
-func (t *target) close() {
-	_ = t.file.Close()
-	if t.scratch != nil {
-		_ = t.scratch.Close()
-	}
-}
+func (t *target) close() { _, _ = t.file.Close(), t.scratch.Close() }
 
 // A way is one way to map a file.
 type way struct {

@@ -175,11 +175,7 @@ const RaiseMemlock = "Raise the limit where the process is started: `ulimit -l u
 	"/etc/security/limits.conf), LimitMEMLOCK=infinity in the systemd unit of the service or batch daemon, or `--ulimit memlock=-1` for Docker."
 
 // Kernel returns the release of the running kernel.
-func Kernel() string {
-	var name unix.Utsname
-	_ = unix.Uname(&name) // fails only on a bad pointer
-	return unix.ByteSliceToString(name.Release[:])
-}
+func Kernel() string { return Attribute("/proc/sys/kernel/osrelease") }
 
 // Attribute returns the trimmed text of a small file in /proc or /sys, or "".
 func Attribute(path string) string {

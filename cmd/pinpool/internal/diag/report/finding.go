@@ -36,6 +36,28 @@ type Finding struct {
 // Findings is the conclusions of one report.
 type Findings []Finding
 
+// Observed drops the findings for which there is no evidence. So a check can list
+// all that it might find, each with what speaks for it.
+func (fs Findings) Observed() Findings {
+	return slices.DeleteFunc(fs, func(f Finding) bool { return len(f.Observed) == 0 })
+}
+
+// If returns the sentences if they are true.
+func If(seen bool, sentences ...string) []string {
+	if !seen {
+		return nil
+	}
+	return sentences
+}
+
+// ErrorText returns the text of err, or "" for nil.
+func ErrorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
+}
+
 // WorstFirst returns the findings by severity, and otherwise in their order. The
 // result is not nil, so that it is a list in JSON.
 func (fs Findings) WorstFirst() Findings {

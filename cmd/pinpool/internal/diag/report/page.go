@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
+	"text/tabwriter"
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
@@ -17,24 +17,20 @@ import (
 
 // Safe replaces whatever a terminal might act on with an escape such as \x1b.
 func Safe(s string) string {
-	if !strings.ContainsFunc(s, unsafeRune) {
-		return s
-	}
-	var b strings.Builder
-	for len(s) > 0 {
-		r, size := utf8.DecodeRuneInString(s)
-		if unsafeRune(r) {
-			b.WriteString(strings.Trim(strconv.QuoteToASCII(s[:size]), `"`))
-		} else {
-			b.WriteRune(r)
-		}
-		s = s[size:]
-	}
-	return b.String()
+	return escape(s, func(char string) string { return strings.Trim(strconv.QuoteToASCII(char), `"`) })
 }
 
-func unsafeRune(r rune) bool {
-	return r < ' ' || r > '~' && (r == utf8.RuneError || !unicode.IsPrint(r))
+func escape(s string, with func(char string) string) string {
+	var done strings.Builder
+	for {
+		i := strings.IndexFunc(s, func(r rune) bool { return r < ' ' || r > '~' && (r == utf8.RuneError || !unicode.IsPrint(r)) })
+		if i < 0 {
+			return done.String() + s
+		}
+		_, size := utf8.DecodeRuneInString(s[i:])
+		done.WriteString(s[:i] + with(s[i:i+size]))
+		s = s[i+size:]
+	}
 }
 
 // WriteJSON writes a report as one line, in one write.
@@ -44,24 +40,13 @@ func WriteJSON[T any](w io.Writer, report T) error {
 		return err
 	}
 	// The encoder leaves DEL, the C1 controls and direction marks as they are.
-	if slices.ContainsFunc(text, func(c byte) bool { return c > '~' }) {
-		text = escapeJSON(text)
-	}
-	_, err = w.Write(append(text, '\n'))
+	_, err = fmt.Fprintln(w, escape(string(text), func(char string) (escaped string) {
+		for _, unit := range utf16.Encode([]rune(char)) {
+			escaped += fmt.Sprintf(`\u%04x`, unit)
+		}
+		return escaped
+	}))
 	return err
-}
-
-func escapeJSON(text []byte) (escaped []byte) {
-	for _, r := range string(text) {
-		if !unsafeRune(r) {
-			escaped = utf8.AppendRune(escaped, r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			escaped = fmt.Appendf(escaped, `\u%04x`, unit)
-		}
-	}
-	return escaped
 }
 
 // A Page collects text for a person. Everything given to it passes through
@@ -141,29 +126,21 @@ func (p *Page) Table(header []string, rows [][]string) {
 	if header != nil {
 		rows = append([][]string{header}, rows...)
 	}
-	var widths []int
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
+		cells := make([]string, max(len(row), len(header))) // a short row would end the columns
 		for i, cell := range row {
-			if i == len(widths) {
-				widths = append(widths, 0)
-			}
-			widths[i] = max(widths[i], utf8.RuneCountInString(Safe(cell)))
+			cells[i] = Safe(cell)
 		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
-	for n, row := range rows {
-		var line []byte
-		for i, cell := range row {
-			cell = Safe(cell)
-			line = append(append(line, "  "...), cell...)
-			if i < len(row)-1 {
-				line = append(line, strings.Repeat(" ", widths[i]-utf8.RuneCountInString(cell))...)
-			}
+	_ = table.Flush() // into memory
+	for line := range strings.Lines(text.String()) {
+		if line = "  " + strings.TrimSuffix(line, "\n"); header != nil {
+			line, header = p.styled(dim, line), nil
 		}
-		if n == 0 && header != nil {
-			p.put(p.styled(dim, string(line)))
-		} else {
-			p.put(string(line))
-		}
+		p.put(line)
 	}
 }
 

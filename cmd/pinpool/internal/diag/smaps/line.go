@@ -1,8 +1,11 @@
 package smaps
 
 import (
+	"fmt"
 	"iter"
 	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -23,7 +26,9 @@ type line struct {
 	log    string // what stands around the text
 }
 
-// lines yields the lines that are not blank.
+func (l line) String() string { return fmt.Sprintf("line %d (%.60q)", l.number, l.text) }
+
+// lines yields the lines of text, and in place of a quotation the lines inside it.
 func lines(text string) iter.Seq[line] {
 	return func(yield func(line) bool) {
 		number := 0
@@ -31,15 +36,12 @@ func lines(text string) iter.Seq[line] {
 			number++
 			l := dissect(number, raw)
 			inside, after, quoted := cutQuoted(l.log, l.text)
-			if !quoted {
-				if l.text != "" && !yield(l) {
-					return
-				}
-				continue
+			if !quoted && !yield(l) {
+				return
 			}
-			for raw := range strings.Lines(unescape.Replace(inside)) { // one string may hold a whole file
+			for raw := range strings.Lines(inside) { // one string may hold a whole file
 				inner := dissect(number, raw)
-				if inner.log = l.log + after; inner.text != "" && !yield(inner) {
+				if inner.log = l.log + after; !yield(inner) {
 					return
 				}
 			}
@@ -61,82 +63,99 @@ func dissect(number int, raw string) line {
 // findMapping returns where a mapping starts in s, or -1. It looks for
 // permissions after an address or before an offset, so it finds a damaged one too.
 func findMapping(s string) int {
-	const addressDigits = 8                                       // at least
+	const addressDigits = 8 // at least
+
 	if !strings.Contains(s, "-") && !strings.Contains(s, "rwx") { // as on most lines of smaps
 		return -1
 	}
 	for i := 0; i+4 <= len(s); i++ {
-		if s[i] != 'r' && s[i] != '-' || s[i+1] != 'w' && s[i+1] != '-' || s[i+3] == '-' ||
-			i > 0 && s[i-1] > ' ' || i+4 < len(s) && s[i+4] > ' ' {
+		if !isPermissions(s[i:i+4]) || i > 0 && s[i-1] > ' ' || i+4 < len(s) && s[i+4] > ' ' {
 			continue
 		}
-		before, after := strings.TrimSpace(s[:i]), strings.TrimSpace(s[i+4:])
-		start := len(strings.TrimRightFunc(before, isHex))
-		digits := len(before) - start
+		before := strings.TrimRight(s[:i], " \t")
+		digits := trailing(before, isHex)
+		start := len(before) - digits
 		if first, ok := strings.CutSuffix(before[:start], "-"); ok && digits > 0 {
 			// A range starts with no more digits than it ends with; any others are the log's.
-			if n := min(len(first)-len(strings.TrimRightFunc(first, isHex)), digits); n >= min(digits, addressDigits) {
+			if n := min(trailing(first, isHex), digits); n >= min(digits, addressDigits) {
 				return len(first) - n
 			}
 		}
-		if digits >= addressDigits || len(after)-len(strings.TrimLeftFunc(after, isHex)) >= addressDigits {
+		if digits >= addressDigits || leading(strings.TrimSpace(s[i+4:]), isHex) >= addressDigits {
 			return start
 		}
 	}
 	return -1
 }
 
-func isHex(r rune) bool { return '0' <= r && r <= '9' || 'a' <= r|0x20 && r|0x20 <= 'f' }
-
-func isBlankOrDigit(r rune) bool { return r <= ' ' || '0' <= r && r <= '9' }
+// namedFields are known without "kB": some have no unit, and damage to the others has to be noticed.
+var namedFields = []string{"VmFlags", "THPeligible", "ProtectionKey", "KernelPageSize", "Rss", "Shared_Hugetlb", "Private_Hugetlb"}
 
 // findField returns where a field of smaps, such as "Rss:  4 kB", starts in s, or -1.
 func findField(s string) int {
-	start := 0 // of the latest word
-	for i := range len(s) {
-		if c := s[i]; c == '_' || 'a' <= c|0x20 && c|0x20 <= 'z' {
-			continue
-		}
-		key := s[start:i]
-		if start = i + 1; s[i] != ':' {
-			continue
-		}
-		switch key {
-		case "":
-		case "VmFlags", "THPeligible", "ProtectionKey", "KernelPageSize", "Rss", "Shared_Hugetlb", "Private_Hugetlb":
-			return i - len(key)
-		default:
-			if figure, _, ok := strings.Cut(s[start:], " kB"); ok && strings.TrimFunc(figure, isBlankOrDigit) == "" {
-				return i - len(key)
-			}
+	for at := 0; at < len(s); at++ {
+		key := s[at : at+leading(s[at:], isLetter)]
+		at += len(key)
+		if value, ok := strings.CutPrefix(s[at:], ":"); ok && key != "" &&
+			(strings.HasPrefix(value[leading(value, isBlankOrDigit):], "kB") || slices.Contains(namedFields, key)) {
+			return at - len(key)
 		}
 	}
 	return -1
 }
 
+func isPermissions(s string) bool {
+	return (s[0] == 'r' || s[0] == '-') && (s[1] == 'w' || s[1] == '-') && (s[2] == 'x' || s[2] == '-') && isLetter(s[3])
+}
+
+func isLetter(c byte) bool       { return 'a' <= c|0x20 && c|0x20 <= 'z' || c == '_' }
+func isHex(c byte) bool          { return 'a' <= c|0x20 && c|0x20 <= 'f' || '0' <= c && c <= '9' }
+func isBlankOrDigit(c byte) bool { return c <= ' ' || '0' <= c && c <= '9' }
+
+// leading and trailing count the bytes of a class at one end of s. They run on
+// millions of lines, where strings.TrimFunc takes several times as long.
+func leading(s string, class func(byte) bool) (n int) {
+	for n < len(s) && class(s[n]) {
+		n++
+	}
+	return n
+}
+
+func trailing(s string, class func(byte) bool) (n int) {
+	for n < len(s) && class(s[len(s)-1-n]) {
+		n++
+	}
+	return n
+}
+
 // cutQuoted ends text where it closes a quotation that is open at its start, as
-// in JSON, CSV and logfmt.
+// in JSON, CSV and logfmt, and undoes the escapes inside.
 func cutQuoted(before, text string) (inside, after string, ok bool) {
 	if before == "" {
 		return "", "", false
 	}
 	for _, quote := range []string{`"`, "'", "`"} {
-		if (strings.Count(before, quote)-strings.Count(before, `\`+quote))%2 == 0 {
-			continue
-		}
-		for i := 0; i < len(text); i++ {
+		open := (strings.Count(before, quote)-strings.Count(before, `\`+quote))%2 == 1
+		for i := 0; open && i < len(text); i++ {
 			switch text[i] {
 			case '\\':
 				i++
 			case quote[0]:
-				return text[:i], text[i+1:], true
+				return escapeSequence.ReplaceAllStringFunc(text[:i], unescape), text[i+1:], true
 			}
 		}
 	}
 	return "", "", false
 }
 
-var unescape = strings.NewReplacer(`\n`, "\n", `\r`, "", `\t`, "\t", `\/`, "/", `\"`, `"`, `\'`, "'", `\\`, `\`)
+var escapeSequence = regexp.MustCompile(`\\(u[[:xdigit:]]{4}|x[[:xdigit:]]{2}|[nrt[:punct:]])`)
+
+func unescape(sequence string) string {
+	if s, err := strconv.Unquote(`"` + sequence + `"`); err == nil {
+		return s
+	}
+	return sequence[1:] // such as JSON's \/ and Python's \'
+}
 
 var (
 	kernelsName = regexp.MustCompile(`^\[[a-z_]+(:[^\]]*)?\]`)

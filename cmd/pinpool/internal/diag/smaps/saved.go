@@ -31,6 +31,8 @@ type Dump struct {
 	Mappings []Mapping
 }
 
+func (d *Dump) last() *Mapping { return &d.Mappings[len(d.Mappings)-1] }
+
 // ReadSaved finds the dumps of maps, smaps or pmap -X in text that has been
 // through a log, mail or an editor. The notices say where the result may differ
 // from the original's.
@@ -45,7 +47,7 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 	}
 	if r.backwards != 0 || len(r.dumps) > 1 {
 		// Headings tell the processes apart, unless the log's prefixes do it better.
-		if keyed, err := readDumps(text, findWriterKey(text)); err == nil && (r.backwards != 0 || len(keyed.dumps) < len(r.dumps)) {
+		if keyed, err := readDumps(text, findWriterKey(r.logged)); err == nil && (r.backwards != 0 || len(keyed.dumps) < len(r.dumps)) {
 			r = keyed
 		}
 	}
@@ -81,16 +83,11 @@ var colourCode = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)
 // readText returns text with ordinary spaces and line ends, and no colours.
 func readText(in io.Reader, limit int) (string, error) {
 	all, err := io.ReadAll(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
-	if err == nil && len(all) > limit {
-		err = ErrTooLarge
+	if err != nil || len(all) > limit {
+		return "", cmp.Or(err, ErrTooLarge)
 	}
-	if err != nil {
-		return "", err
-	}
-	text := strings.ReplaceAll(strings.ReplaceAll(string(all), "\u00a0", " "), "\r\n", "\n")
-	if !strings.Contains(strings.TrimSpace(text), "\n") {
-		text = strings.ReplaceAll(text, "\r", "\n")
-	}
+	text := strings.ReplaceAll(string(all), "\u00a0", " ")
+	text = strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n")
 	if strings.Contains(text, "\x1b") { // spares a copy
 		text = colourCode.ReplaceAllString(text, "")
 	}
@@ -104,7 +101,8 @@ type reader struct {
 	dumps   []*Dump
 	open    map[string]*Dump // the latest of each writer
 	latest  *Dump
-	count   int // of mappings
+	count   int             // of mappings
+	logged  []loggedMapping // those with a log around them
 
 	last           line  // that was taken
 	prose, heading line  // the first and the last line of prose since then
@@ -114,14 +112,6 @@ type reader struct {
 	torn           int   // how many were not the end
 	rollup         int
 	backwards      int // the first mapping that is not above the one before
-}
-
-func (l line) String() string {
-	const shown = 60
-	if len(l.text) > shown {
-		l.text = l.text[:shown] + "..."
-	}
-	return fmt.Sprintf("line %d (%q)", l.number, l.text)
 }
 
 func (r *reader) take(l line) (err error) {
@@ -137,9 +127,9 @@ func (r *reader) take(l line) (err error) {
 	switch {
 	case l.kind == fieldLine:
 		// VmFlags is the last field. Any after it are those of a mapping whose line is lost.
-		if d := cmp.Or(r.open[r.writer(l)], r.latest); d.Mappings[len(d.Mappings)-1].NoReserve == Unknown {
-			key, value, _ := strings.Cut(l.text, ":")
-			err = d.Mappings[len(d.Mappings)-1].set(key, value)
+		if m := r.dumpOf(l).last(); m.NoReserve == Unknown {
+			colon := strings.IndexByte(l.text, ':')
+			err = m.set(l.text[:colon], l.text[colon+1:])
 		}
 	case r.count == MaxMappings:
 		return ErrTooLarge
@@ -155,11 +145,12 @@ func (r *reader) take(l line) (err error) {
 	return nil
 }
 
-func (r *reader) writer(l line) string {
+// dumpOf returns the dump that a field goes on with.
+func (r *reader) dumpOf(l line) *Dump {
 	if len(r.key) == 0 {
-		return ""
+		return r.latest
 	}
-	return r.key.of(words(l.log))
+	return cmp.Or(r.open[r.key.of(words(l.log))], r.latest)
 }
 
 func (r *reader) takeProse(l line) {
@@ -178,11 +169,14 @@ func (r *reader) takeProse(l line) {
 
 func (r *reader) takeMapping(l line) error {
 	parse := r.columns.parse
-	if strings.HasPrefix(strings.TrimLeftFunc(l.text, isHex), "-") {
+	if strings.HasPrefix(l.text[leading(l.text, isHex):], "-") {
 		parse = parseMapping
 	}
 	m, err := parse(l.text)
-	writer := r.writer(l)
+	writer := ""
+	if len(r.key) > 0 {
+		writer = r.key.of(words(l.log))
+	}
 	switch {
 	case err != nil:
 		return err
@@ -194,7 +188,7 @@ func (r *reader) takeMapping(l line) error {
 		return nil
 	}
 	d := r.open[writer]
-	backwards := d != nil && m.Start < d.Mappings[len(d.Mappings)-1].End
+	backwards := d != nil && m.Start < d.last().End
 	headed := d != nil && strings.HasSuffix(r.heading.text, ":") && strings.HasSuffix(d.Label, ":") && len(r.key) == 0
 	if d == nil || headed || backwards && r.heading.number != 0 {
 		d = &Dump{Label: cmp.Or(r.heading.text, fmt.Sprint("from line ", l.number))}
@@ -207,6 +201,9 @@ func (r *reader) takeMapping(l line) error {
 	}
 	d.Mappings, r.latest = append(d.Mappings, m), d
 	r.count++
+	if l.log != "" {
+		r.logged = append(r.logged, loggedMapping{log: l.log, address: m.Start})
+	}
 	return nil
 }
 
@@ -235,11 +232,11 @@ func (r *reader) notices(text string) (notices []string) {
 	notice(r.torn > 0, "%v; the log has torn lines (%d), which were left out, so a finding may be missing", r.damaged, r.torn)
 	notice(r.rollup != 0, "line %d: smaps_rollup has only totals, and was left out", r.rollup)
 	notice(r.backwards != 0, "line %d: addresses repeat or go backwards, so this may be more than one process", r.backwards)
-	final := r.dumps[len(r.dumps)-1].Mappings
-	notice(slices.ContainsFunc(final, func(m Mapping) bool { return m.BaseName }),
+	final := r.dumps[len(r.dumps)-1]
+	notice(slices.ContainsFunc(final.Mappings, func(m Mapping) bool { return m.BaseName }),
 		"pmap left out the directories, so what holds each file is a guess; `pmap -Xp` keeps them")
 	// A whole file ends with the stack or a mapping of the kernel's.
-	notice(r.last.number > strings.Count(text, "\n") && !kernelsName.MatchString(final[len(final)-1].Path),
+	notice(r.last.number > strings.Count(text, "\n") && !kernelsName.MatchString(final.last().Path),
 		"line %d has no line end and may be cut off; it was read as it stands", r.last.number)
 	return notices
 }

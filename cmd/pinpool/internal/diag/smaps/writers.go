@@ -3,7 +3,6 @@ package smaps
 import (
 	"cmp"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode"
 )
@@ -30,19 +29,12 @@ func (k writerKey) of(words []string) (writer string) {
 type loggedMapping struct {
 	log     string
 	words   []string
-	address uint64
+	address uintptr
 }
 
 // findWriterKey goes by the fact that a process lists its mappings by address:
 // it returns the words that sort the lines into the fewest such lists.
-func findWriterKey(text string) (key writerKey) {
-	var all []loggedMapping
-	for l := range lines(text) {
-		if l.kind == mappingLine {
-			address, _ := strconv.ParseUint(l.text[:len(l.text)-len(strings.TrimLeftFunc(l.text, isHex))], 16, 64)
-			all = append(all, loggedMapping{log: l.log, address: address})
-		}
-	}
+func findWriterKey(all []loggedMapping) (key writerKey) {
 	var values []map[string]bool // that each word takes
 	for i := range all {
 		all[i].words = words(all[i].log)
@@ -77,7 +69,7 @@ func findWriterKey(text string) (key writerKey) {
 const costOfWriter, costOfDisorder = 2, 3
 
 func (k writerKey) cost(all []loggedMapping) int {
-	latest := map[string]uint64{}
+	latest := map[string]uintptr{}
 	var notUp, notDown int // some viewers show a log's last line first
 	for _, m := range all {
 		writer := k.of(m.words)

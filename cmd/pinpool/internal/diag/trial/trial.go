@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
+	"strings"
 	"time"
 	"unsafe"
 
@@ -38,42 +40,45 @@ var Kinds = []struct {
 
 // A Registrar is an open registrar of any key type.
 type Registrar struct {
-	Name, Device string
-
-	once  func(rcache.Region, access.Flags) (time.Duration, error)
-	close func() error
+	Device string
+	// Try registers and deregisters whole pages from mmap. It returns the shortest of
+	// three times, since the first includes faulting the pages in.
+	Try   func([]byte, access.Flags) (time.Duration, error)
+	Close func() error
 }
 
-func adapt[K any](name, device string, r rcache.Registrar[K], closeAll func() error) *Registrar {
-	once := func(region rcache.Region, flags access.Flags) (time.Duration, error) {
-		start := time.Now()
-		key, err := r.Register(region, flags)
-		if err != nil {
-			return 0, err
+func adapt[K any](device string, r rcache.Registrar[K], closeAll func() error) *Registrar {
+	try := func(b []byte, flags access.Flags) (time.Duration, error) {
+		var times [3]time.Duration
+		for i := range times {
+			start := time.Now()
+			key, err := r.Register(rcache.Region{Range: rcache.RangeOf(b)}, flags)
+			if times[i] = time.Since(start); err == nil {
+				err = r.Deregister(key)
+			}
+			if err != nil {
+				return 0, err
+			}
 		}
-		elapsed := time.Since(start)
-		return elapsed, r.Deregister(key)
+		return slices.Min(times[:]), nil
 	}
-	return &Registrar{name, device, once, closeAll}
+	return &Registrar{device, try, closeAll}
 }
 
-// Try registers and deregisters whole pages from mmap. It returns the shortest of
-// three times, since the first includes faulting the pages in.
-func (r *Registrar) Try(b []byte, flags access.Flags) (time.Duration, error) {
-	var times [3]time.Duration
-	for i := range times {
-		var err error
-		if times[i], err = r.once(rcache.Region{Range: rcache.RangeOf(b)}, flags); err != nil {
-			return 0, err
-		}
+// Page opens a registrar and gives it one page: of ordinary memory for ReadWrite,
+// and of read-only shared memory for ReadOnly.
+func Page(open func() (*Registrar, error), rights access.Flags) error {
+	r, err := open()
+	if err != nil {
+		return err
 	}
-	return min(times[0], times[1], times[2]), nil
-}
-
-// TryPage registers one page of ordinary memory.
-func (r *Registrar) TryPage() error {
-	return WithMemory(os.Getpagesize(), 0, func(b []byte) error {
-		_, err := r.Try(b, access.ReadWrite)
+	defer r.Close() //nolint:errcheck // nothing is registered by then
+	prot, flags := unix.PROT_READ, unix.MAP_SHARED
+	if rights.Writes() {
+		prot, flags = unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE
+	}
+	return WithMapping(-1, os.Getpagesize(), prot, flags|unix.MAP_ANONYMOUS, func(b []byte) error {
+		_, err := r.Try(b, rights)
 		return err
 	})
 }
@@ -92,8 +97,8 @@ func WithMapping(fd, size, prot, flags int, try func(b []byte) error) error {
 	return errors.Join(try(b), unix.Munmap(b))
 }
 
-// Close frees what opening took.
-func (r *Registrar) Close() error { return r.close() }
+// IsVerbsFile reports whether a path is that through which an RDMA device is opened.
+func IsVerbsFile(path string) bool { return strings.HasPrefix(path, "/dev/infiniband/uverbs") }
 
 // Verbs opens the named RDMA device, or for "" the first that is active.
 func Verbs(name string) (*Registrar, error) {
@@ -101,7 +106,7 @@ func Verbs(name string) (*Registrar, error) {
 	if err != nil {
 		return nil, err
 	}
-	return adapt(VerbsName, device.Info().Name, device.Registrar(), device.Close), nil
+	return adapt(device.Info().Name, device.Registrar(), device.Close), nil
 }
 
 // CUDA opens the first GPU.
@@ -114,7 +119,7 @@ func CUDA() (*Registrar, error) {
 	if err != nil {
 		return nil, err
 	}
-	return adapt(CUDAName, device.Name(), r, func() error { return nil }), nil
+	return adapt(device.Name(), r, func() error { return nil }), nil
 }
 
 // Uring makes a ring that serves only to register buffers.
@@ -129,7 +134,7 @@ func Uring() (*Registrar, error) {
 	if err != nil {
 		return nil, err
 	}
-	return adapt(UringName, "", r, r.Close), nil
+	return adapt("", r, r.Close), nil
 }
 
 // Watch finds out whether a cache can keep anonymous memory registered, for
@@ -156,3 +161,25 @@ type pretender struct{}
 
 func (pretender) Register(rcache.Region, access.Flags) (struct{}, error) { return struct{}{}, nil }
 func (pretender) Deregister(struct{}) error                              { return nil }
+
+// Scratch makes a nameless file in dir. Its space is reserved, so that a full file
+// system shows here and does not look like a registrar's refusal.
+func Scratch(dir string, size int64) (*os.File, error) {
+	f, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	if errors.Is(err, errors.ErrUnsupported) { // as on NFS
+		if f, err = os.CreateTemp(dir, ".pinpool-"); err == nil {
+			_ = os.Remove(f.Name())
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("no scratch file can be made in %s: %w", dir, errors.Unwrap(err))
+	}
+	if err = unix.Fallocate(int(f.Fd()), 0, 0, size); errors.Is(err, errors.ErrUnsupported) {
+		err = f.Truncate(size)
+	}
+	if err != nil {
+		_ = f.Close()
+		return nil, fmt.Errorf("no scratch file of %d KiB fits in %s: %w", size>>10, dir, err)
+	}
+	return f, nil
+}
