@@ -92,9 +92,10 @@ func (p pair) differences() []Difference {
 }
 
 func (p pair) findings() report.Findings {
+	ours, theirs := p.here.Lockable(), p.there.Lockable()
 	findings := report.Findings{{
 		ID: "memlock", Severity: report.Warning, Title: "That process may lock less memory",
-		Observed: report.If(p.there.Lockable() < p.here.Lockable(), fmt.Sprintf("Its limit is %v, and this shell's is %v.", p.there.Lockable(), p.here.Lockable())),
+		Observed: report.If(theirs < ours, fmt.Sprintf("Its limit is %v, and this shell's is %v.", theirs, ours)),
 		Inferred: "Registrations that work from this shell can fail there. A service does not get the limits of a login.",
 		Remedy:   proc.RaiseMemlock,
 	}, {
@@ -139,8 +140,7 @@ func (p pair) variableFindings() report.Findings {
 }
 
 // lostLibraries names the drivers' libraries that only this shell has on its path.
-func (p pair) lostLibraries() []string {
-	var sentences []string
+func (p pair) lostLibraries() (sentences []string) {
 	theirs := strings.Split(p.there.variables["LD_LIBRARY_PATH"], ":")
 	for dir := range strings.SplitSeq(p.here.variables["LD_LIBRARY_PATH"], ":") {
 		if dir == "" || slices.Contains(theirs, dir) {

@@ -117,8 +117,7 @@ func hidesAll(mask string) bool {
 }
 
 func (f *gpuFacts) modeFindings() report.Findings {
-	inMode := func(mode gpu.ComputeMode) []string {
-		var sentences []string
+	inMode := func(mode gpu.ComputeMode) (sentences []string) {
 		for _, g := range f.inventory.GPUs {
 			if g.ComputeMode == mode {
 				sentences = append(sentences, fmt.Sprintf("The compute mode of GPU %d is %v.", g.Index, mode))

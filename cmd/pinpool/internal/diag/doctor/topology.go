@@ -44,32 +44,22 @@ func placeDevices(topology numa.Topology, cards []Card, gpus []GPU) []Node {
 }
 
 // ranges writes ascending numbers as in "0-3,8".
-func ranges(numbers []int) string {
-	var parts []string
-	for len(numbers) > 0 {
-		last := 0
-		for last+1 < len(numbers) && numbers[last+1] == numbers[last]+1 {
-			last++
+func ranges(numbers []int) (text string) {
+	for i, n := range numbers {
+		switch {
+		case i == 0 || numbers[i-1] != n-1:
+			text += fmt.Sprint(",", n)
+		case i == len(numbers)-1 || numbers[i+1] != n+1:
+			text += fmt.Sprint("-", n)
 		}
-		part := fmt.Sprint(numbers[0])
-		if last > 0 {
-			part += fmt.Sprint("-", numbers[last])
-		}
-		parts, numbers = append(parts, part), numbers[last+1:]
 	}
-	return strings.Join(parts, ",")
+	return strings.TrimPrefix(text, ",")
 }
 
 func printNodes(page *report.Page, nodes []Node) {
 	for _, n := range nodes {
-		var branches []string
-		if n.CPUs != "" {
-			branches = append(branches, "CPUs "+n.CPUs)
-		}
-		if n.TotalBytes > 0 {
-			branches = append(branches, fmt.Sprintf("memory %s, %s free", report.Bytes(uint64(n.TotalBytes)), report.Bytes(uint64(n.FreeBytes))))
-		}
-		branches = append(branches, n.Devices...)
+		memory := fmt.Sprintf("memory %s, %s free", report.Bytes(uint64(n.TotalBytes)), report.Bytes(uint64(n.FreeBytes)))
+		branches := slices.Concat(report.If(n.CPUs != "", "CPUs "+n.CPUs), report.If(n.TotalBytes > 0, memory), n.Devices)
 		page.Line("node " + n.Node.String())
 		for i, branch := range branches {
 			joint := "├─ "

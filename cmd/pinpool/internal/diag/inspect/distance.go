@@ -26,9 +26,7 @@ func (d *destination) add(name string, node numa.Node) {
 
 func destinations(topology numa.Topology, cards []rdma.Info, near numa.Placement) []destination {
 	if node, ok := near.Node(); ok {
-		given := destination{kind: "device"}
-		given.add("The device, according to --near,", node)
-		return []destination{given}
+		return []destination{{"device", []numa.Node{node}, []string{"The device, according to --near, is on node " + node.String()}}}
 	}
 	if len(topology.Nodes) < 2 {
 		return nil

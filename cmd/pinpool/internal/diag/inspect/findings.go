@@ -80,7 +80,7 @@ func (s *survey) findings(buffers []*Mapping) report.Findings {
 			ID: "peer-view", Severity: report.Note, Title: "pinpool has mapped a peer's memory",
 			Inferred: "A receiver maps the sender's buffers read-only, to copy from them. It never registers them.",
 			Remedy:   "None is needed.",
-		}, func(m *Mapping) bool { return m.peersView }, func(*Mapping) string { return "is read-only, in a process with a pinpool connection" }),
+		}, func(m *Mapping) bool { return m.peerView }, func(*Mapping) string { return "is read-only, in a process with a pinpool connection" }),
 
 		about(buffers, diskFileFinding(), has(access.ReasonFileWriteback), func(m *Mapping) string {
 			switch m.Filesystem {

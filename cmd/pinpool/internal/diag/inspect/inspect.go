@@ -27,7 +27,7 @@ type Options struct {
 type Report struct {
 	PID      int             `json:"pid,omitempty"`
 	Command  string          `json:"command,omitempty"`
-	Mappings []Mapping       `json:"mappings"`
+	Mappings []*Mapping      `json:"mappings"`
 	Hidden   int             `json:"hidden"` // mappings that are not listed
 	Findings report.Findings `json:"findings"`
 
@@ -35,8 +35,8 @@ type Report struct {
 	Notices []string `json:"-"`
 
 	listAll bool
-	label   string    // of a saved dump
-	dumps   []*Report // if a saved file has several
+	title   string
+	dumps   []*Report // of a saved file, which are printed in its place
 }
 
 // A Mapping is one row of a report. What is not known is left out.
@@ -56,11 +56,11 @@ type Mapping struct {
 	PagesByNode   map[numa.Node]int64 `json:"pages_by_node,omitempty"`
 	Dump          string              `json:"dump,omitempty"` // which of several in a saved file
 
-	source    *smaps.Mapping
-	inMemory  bool          // it is shared memory of any kind
-	obstacle  access.Reason // to registering it for writing, or 0
-	peersView bool          // pinpool only copies from it
-	flagged   bool          // a finding is about it
+	source   *smaps.Mapping
+	inMemory bool          // it is shared memory of any kind
+	obstacle access.Reason // to registering it for writing, or 0
+	peerView bool          // pinpool only copies from it
+	flagged  bool          // a finding is about it
 }
 
 // Saved reports on the dumps of maps, smaps or pmap -X in a text.
@@ -69,23 +69,21 @@ func Saved(r io.Reader, opts Options) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	whole := &Report{Mappings: []Mapping{}, Notices: notices, listAll: opts.All}
-	for _, dump := range dumps {
+	whole := &Report{Mappings: []*Mapping{}, Notices: notices}
+	for i, dump := range dumps {
 		s := newSurvey(dump.Mappings, opts)
 		rep, buffers := s.list()
-		rep.Findings, rep.label = s.findings(buffers).WorstFirst(), dump.Label
-		if len(dumps) == 1 {
-			rep.Notices = notices
-			return rep, opts.Only.check(rep)
+		rep.Findings, rep.title = s.findings(buffers).WorstFirst(), "Saved mappings"
+		if len(dumps) > 1 {
+			rep.title += fmt.Sprintf(", %d of %d: %s", i+1, len(dumps), dump.Label)
+			for _, m := range rep.Mappings {
+				m.Dump = dump.Label
+			}
+			for i := range rep.Findings {
+				rep.Findings[i].Dump = dump.Label
+			}
 		}
-		for _, m := range rep.Mappings {
-			m.Dump = dump.Label
-			whole.Mappings = append(whole.Mappings, m)
-		}
-		for _, f := range rep.Findings {
-			f.Dump = dump.Label
-			whole.Findings = append(whole.Findings, f)
-		}
+		whole.Mappings, whole.Findings = append(whole.Mappings, rep.Mappings...), append(whole.Findings, rep.Findings...)
 		whole.Hidden, whole.dumps = whole.Hidden+rep.Hidden, append(whole.dumps, rep)
 	}
 	whole.Findings = whole.Findings.WorstFirst()
@@ -95,32 +93,32 @@ func Saved(r io.Reader, opts Options) (*Report, error) {
 // list reports the mappings that the options choose, and returns those among
 // them that findings may be about.
 func (s *survey) list() (rep *Report, buffers []*Mapping) {
-	rep = &Report{Mappings: make([]Mapping, 0, len(s.mappings)), listAll: s.All}
-	for i := range s.mappings {
-		m := &s.mappings[i]
+	rep = &Report{Mappings: []*Mapping{}, listAll: s.All}
+	for _, m := range s.mappings {
 		judged := s.judge(m)
 		wanted := s.named && s.Only.matches(m) || !s.named && s.couldBeBuffer(m, judged)
 		if !wanted && (s.named || !s.All) {
 			rep.Hidden++
 			continue
 		}
-		rep.Mappings = append(rep.Mappings, s.describe(m, judged)) // within its capacity, so the pointers stay good
+		row := s.describe(m, judged)
+		rep.Mappings = append(rep.Mappings, row)
 		if wanted {
-			buffers = append(buffers, &rep.Mappings[len(rep.Mappings)-1])
+			buffers = append(buffers, row)
 		}
 	}
 	return rep, buffers
 }
 
-func (s *survey) describe(m *smaps.Mapping, judged access.Mapping) Mapping {
+func (s *survey) describe(m *smaps.Mapping, judged access.Mapping) *Mapping {
 	backing := judged.Backing()
-	row := Mapping{
+	row := &Mapping{
 		Start: hex(m.Start), End: hex(m.End), Bytes: m.Size(),
 		Protection: m.Prot.String(), MayWrite: m.MayWrite, Shared: m.Shared,
 		Backing: backing.String(), Filesystem: m.Filesystem, Path: m.Path, Deleted: m.Deleted, PageSize: m.PageSize,
-		source: m, inMemory: m.Shared && (backing == access.SharedMemory || backing == access.SystemV), peersView: s.isPeersView(m, judged),
+		source: m, inMemory: m.Shared && (backing == access.SharedMemory || backing == access.SystemV), peerView: s.isPeerView(m, judged),
 	}
-	if refusal, ok := errors.AsType[*access.RefusalError](judged.Explain(access.ReadWrite)); ok && !row.peersView {
+	if refusal, ok := errors.AsType[*access.RefusalError](judged.Explain(access.ReadWrite)); ok && !row.peerView {
 		row.obstacle = refusal.Reason
 	}
 	if m.Resident >= 0 {

@@ -16,12 +16,12 @@ import (
 // addFilesystems sets each mapping's Filesystem, and returns the overlays whose
 // upper layer is a tmpfs. A container's layers are mounted outside it, so this
 // process's mounts count too.
-func addFilesystems(p *proc.Process, mappings []smaps.Mapping) (overTmpfs map[uint64]bool) {
+func addFilesystems(p *proc.Process, mappings []*smaps.Mapping) (overTmpfs map[uint64]bool) {
 	theirs, _ := p.Read("mountinfo") // without it the paths decide
 	ours := proc.Attribute("/proc/self/mountinfo")
 	mounts, ourMounts := procmap.ParseMounts(theirs), procmap.ParseMounts(ours)
-	for i := range mappings {
-		mappings[i].Filesystem = cmp.Or(mounts[mappings[i].Device], ourMounts[mappings[i].Device])
+	for _, m := range mappings {
+		m.Filesystem = cmp.Or(mounts[m.Device], ourMounts[m.Device])
 	}
 
 	// An overlay reports the capacity of its upper layer. That identifies the layer better

@@ -16,19 +16,13 @@ const maxRows = 30
 
 // Print writes the report for a person.
 func (r *Report) Print(page *report.Page) {
-	switch {
-	case r.PID != 0:
-		r.print(page, fmt.Sprintf("Mappings of process %d (%s)", r.PID, r.Command))
-	case r.dumps == nil:
-		r.print(page, "Saved mappings")
+	if r.dumps != nil {
+		for _, dump := range r.dumps {
+			dump.Print(page)
+		}
+		return
 	}
-	for i, dump := range r.dumps {
-		dump.print(page, fmt.Sprintf("Saved mappings, %d of %d: %s", i+1, len(r.dumps), dump.label))
-	}
-}
-
-func (r *Report) print(page *report.Page, title string) {
-	page.Heading(title)
+	page.Heading(r.title)
 	shown := r.shown()
 	rows := make([][]string, len(shown))
 	for i, m := range shown {
@@ -49,10 +43,7 @@ func (r *Report) print(page *report.Page, title string) {
 // shown returns the rows to print, by address: of too many, those with findings
 // and then the largest.
 func (r *Report) shown() []*Mapping {
-	rows := make([]*Mapping, len(r.Mappings))
-	for i := range rows {
-		rows[i] = &r.Mappings[i]
-	}
+	rows := slices.Clone(r.Mappings)
 	if r.listAll || len(rows) <= maxRows {
 		return rows
 	}

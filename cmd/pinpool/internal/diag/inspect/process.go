@@ -38,15 +38,15 @@ func Process(pid int, opts Options) (*Report, error) {
 		s.rdma = "The process can use the RDMA device " + cards[0].Name + "."
 	}
 	rep, buffers := s.list()
-	rep.PID, rep.Command = pid, p.Command
+	rep.PID, rep.Command, rep.title = pid, p.Command, fmt.Sprintf("Mappings of process %d (%s)", pid, p.Command)
 	numaMaps, _ := p.Read("numa_maps") // absent on a kernel without NUMA
 	pages := parseNUMAMaps(numaMaps)
-	for i := range rep.Mappings {
-		rep.Mappings[i].PagesByNode = pages[rep.Mappings[i].source.Start]
+	for _, m := range rep.Mappings {
+		m.PagesByNode = pages[m.source.Start]
 	}
 
 	findings := s.findings(buffers)
-	buffers = slices.DeleteFunc(buffers, func(m *Mapping) bool { return m.peersView })
+	buffers = slices.DeleteFunc(buffers, func(m *Mapping) bool { return m.peerView })
 	if len(cards) > 0 && slices.ContainsFunc(buffers, readOnlyShared) {
 		// pinpool's connections within a machine register nothing.
 		sent := slices.ContainsFunc(buffers, s.likelySent) && (inUse || !s.usesPinpool)
@@ -62,7 +62,7 @@ func Process(pid int, opts Options) (*Report, error) {
 	return rep, opts.Only.check(rep)
 }
 
-func readMappings(p *proc.Process) ([]smaps.Mapping, error) {
+func readMappings(p *proc.Process) ([]*smaps.Mapping, error) {
 	text, err := p.Read("smaps")
 	if os.IsNotExist(err) { // a kernel can be built without it
 		text, err = p.Read("maps")

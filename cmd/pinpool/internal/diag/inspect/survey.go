@@ -17,7 +17,7 @@ import (
 type survey struct {
 	Options
 	named    bool // the user chose the mappings
-	mappings []smaps.Mapping
+	mappings []*smaps.Mapping
 
 	code        map[file]bool
 	codeDevices map[uint64]bool
@@ -38,10 +38,9 @@ type file struct {
 // The names of pinpool's memory, without the slash that pmap leaves out.
 const poolName, ringName = "memfd:pinpool", "memfd:pinpool-ring"
 
-func newSurvey(mappings []smaps.Mapping, opts Options) *survey {
+func newSurvey(mappings []*smaps.Mapping, opts Options) *survey {
 	s := &survey{Options: opts, named: opts.Only.text != "", mappings: mappings, code: map[file]bool{}, codeDevices: map[uint64]bool{}}
-	for i := range mappings {
-		m := &mappings[i]
+	for _, m := range mappings {
 		// A compiler at run time maps its code twice, shared. A buffer can be executable by mistake, but is then writable.
 		if m.Prot&access.ProtExec != 0 && m.Inode != 0 && (!m.Shared || m.Prot&access.ProtWrite == 0) {
 			s.code[file{m.Inode, m.Path}] = true
@@ -92,9 +91,9 @@ func (s *survey) judge(m *smaps.Mapping) access.Mapping {
 	return judged
 }
 
-// isPeersView recognises what a pinpool receiver maps of its sender. Only smaps
+// isPeerView recognises what a pinpool receiver maps of its sender. Only smaps
 // tells that from the process's own read-only memory, by how it was mapped.
-func (s *survey) isPeersView(m *smaps.Mapping, judged access.Mapping) bool {
+func (s *survey) isPeerView(m *smaps.Mapping, judged access.Mapping) bool {
 	return m.Shared && m.Prot == access.ProtRead && (judged.Path == "/"+poolName || judged.Path == "/"+ringName ||
 		s.hasRing && m.NoReserve != smaps.No && judged.Backing() == access.SharedMemory)
 }

@@ -42,12 +42,12 @@ func (fs Findings) Observed() Findings {
 	return slices.DeleteFunc(fs, func(f Finding) bool { return len(f.Observed) == 0 })
 }
 
-// If returns the sentences if they are true.
-func If(seen bool, sentences ...string) []string {
+// If returns the lines if what they say was seen.
+func If(seen bool, lines ...string) []string {
 	if !seen {
 		return nil
 	}
-	return sentences
+	return lines
 }
 
 // ErrorText returns the text of err, or "" for nil.

@@ -20,44 +20,48 @@ const (
 // A line is told apart by its own shape, wherever that starts. So nothing here
 // knows any log's format.
 type line struct {
-	number int
-	kind   lineKind
-	text   string
-	log    string // what stands around the text
+	number  int
+	kind    lineKind
+	unended bool // the file stops before its line end
+	text    string
+	log     string // what stands around the text
 }
 
 func (l line) String() string { return fmt.Sprintf("line %d (%.60q)", l.number, l.text) }
 
-// lines yields the lines of text, and in place of a quotation the lines inside it.
-func lines(text string) iter.Seq[line] {
-	return func(yield func(line) bool) {
-		number := 0
-		for raw := range strings.Lines(text) {
-			number++
-			l := dissect(number, raw)
-			inside, after, quoted := cutQuoted(l.log, l.text)
-			if !quoted && !yield(l) {
-				return
-			}
-			for raw := range strings.Lines(inside) { // one string may hold a whole file
-				inner := dissect(number, raw)
-				if inner.log = l.log + after; !yield(inner) {
+// lines yields the lines of a text, and in place of a quotation the lines inside
+// it. Each is valid until the next.
+func lines(blocks []string) iter.Seq[*line] {
+	return func(yield func(*line) bool) {
+		var l line
+		for _, block := range blocks {
+			for raw := range strings.Lines(block) {
+				l.number, l.unended = l.number+1, !strings.HasSuffix(raw, "\n")
+				l.kind, l.log, l.text = dissect(raw)
+				inside, log, quoted := cutQuoted(l.log, l.text)
+				if !quoted && !yield(&l) {
 					return
+				}
+				for raw := range strings.Lines(inside) { // one string may hold a whole file
+					l.kind, _, l.text = dissect(raw)
+					if l.log, l.unended = log, false; !yield(&l) {
+						return
+					}
 				}
 			}
 		}
 	}
 }
 
-func dissect(number int, raw string) line {
+func dissect(raw string) (kind lineKind, log, text string) {
 	raw = strings.TrimSpace(raw)
 	if i := findMapping(raw); i >= 0 {
-		return line{number, mappingLine, raw[i:], raw[:i]}
+		return mappingLine, raw[:i], raw[i:]
 	}
 	if i := findField(raw); i >= 0 {
-		return line{number, fieldLine, raw[i:], raw[:i]}
+		return fieldLine, raw[:i], raw[i:]
 	}
-	return line{number, prose, raw, ""}
+	return prose, "", raw
 }
 
 // findMapping returns where a mapping starts in s, or -1. It looks for
@@ -130,7 +134,7 @@ func trailing(s string, class func(byte) bool) (n int) {
 
 // cutQuoted ends text where it closes a quotation that is open at its start, as
 // in JSON, CSV and logfmt, and undoes the escapes inside.
-func cutQuoted(before, text string) (inside, after string, ok bool) {
+func cutQuoted(before, text string) (inside, around string, ok bool) {
 	if before == "" {
 		return "", "", false
 	}
@@ -141,7 +145,7 @@ func cutQuoted(before, text string) (inside, after string, ok bool) {
 			case '\\':
 				i++
 			case quote[0]:
-				return escapeSequence.ReplaceAllStringFunc(text[:i], unescape), text[i+1:], true
+				return escapeSequence.ReplaceAllStringFunc(text[:i], unescape), before + text[i+1:], true
 			}
 		}
 	}
@@ -164,18 +168,17 @@ var (
 
 // trimSuffixes takes from the names what a log put after each line. Anonymous
 // memory shows what that is, since it has no name or one in brackets.
-func trimSuffixes(mappings []Mapping) {
-	var suffix *regexp.Regexp
-	for i := 0; i < len(mappings) && suffix == nil; i++ {
-		if m := &mappings[i]; m.Device == 0 && m.Inode == 0 && !strings.HasPrefix(m.Path, "/") {
-			if rest := strings.TrimSpace(kernelsName.ReplaceAllString(m.Path, "")); rest != "" {
-				// Bytes that are no UTF-8 make no pattern, and the names then stay as they are.
-				suffix, _ = regexp.Compile(`\s*` + numbered.ReplaceAllString(regexp.QuoteMeta(rest), `\w+`) + "$")
-			}
-		}
+func trimSuffixes(mappings []*Mapping) {
+	rest := func(m *Mapping) string { return strings.TrimSpace(kernelsName.ReplaceAllString(m.Path, "")) }
+	i := slices.IndexFunc(mappings, func(m *Mapping) bool {
+		return m.Device == 0 && m.Inode == 0 && !strings.HasPrefix(m.Path, "/") && rest(m) != ""
+	})
+	if i < 0 {
+		return
 	}
-	for i := 0; i < len(mappings) && suffix != nil; i++ {
-		if m := &mappings[i]; !m.Deleted {
+	suffix, err := regexp.Compile(`\s*` + numbered.ReplaceAllString(regexp.QuoteMeta(rest(mappings[i])), `\w+`) + "$")
+	for _, m := range mappings {
+		if err == nil && !m.Deleted { // bytes that are no UTF-8 make no pattern
 			m.setName(suffix.ReplaceAllString(m.Path, ""))
 		}
 	}

@@ -27,16 +27,16 @@ func parsePmapHeader(text string) pmapColumns {
 }
 
 // parse reads a row. Without a header it takes only the size from the figures.
-func (columns pmapColumns) parse(row string) (Mapping, error) {
+func (columns pmapColumns) parse(row string) (*Mapping, error) {
 	words := strings.Fields(row)
 	const sizeAt = 5
 	if len(words) < sizeAt+max(len(columns), 1) {
-		return Mapping{}, errNoRow
+		return nil, errNoRow
 	}
 	start, err := strconv.ParseUint(words[0], 16, 64)
 	size, ok := parseSize(words[sizeAt] + "kB")
 	if err != nil || !ok {
-		return Mapping{}, errNoRow
+		return nil, errNoRow
 	}
 	// The name of a file may look like a figure or a flag, but it is never absent.
 	last := len(words)

@@ -1,6 +1,7 @@
 package smaps
 
 import (
+	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
@@ -28,10 +29,10 @@ var (
 // A Dump is the mappings of one process, by address.
 type Dump struct {
 	Label    string // its heading, or what the log put around its first line
-	Mappings []Mapping
+	Mappings []*Mapping
 }
 
-func (d *Dump) last() *Mapping { return &d.Mappings[len(d.Mappings)-1] }
+func (d *Dump) last() *Mapping { return d.Mappings[len(d.Mappings)-1] }
 
 // ReadSaved finds the dumps of maps, smaps or pmap -X in text that has been
 // through a log, mail or an editor. The notices say where the result may differ
@@ -53,16 +54,16 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 	}
 	for _, d := range r.dumps {
 		trimSuffixes(d.Mappings)
-		slices.SortStableFunc(d.Mappings, func(a, b Mapping) int { return cmp.Compare(a.Start, b.Start) })
+		slices.SortStableFunc(d.Mappings, func(a, b *Mapping) int { return cmp.Compare(a.Start, b.Start) })
 	}
-	return r.dumps, r.notices(text), nil
+	return r.dumps, r.notices(), nil
 }
 
 // A launcher tears a line now and then, where its buffer ends. A log with fewer
 // mappings than this for each torn line is refused, as any other damaged text is.
 const mappingsPerTear = 5
 
-func readDumps(text string, key writerKey) (*reader, error) {
+func readDumps(text []string, key writerKey) (*reader, error) {
 	r := &reader{key: key, open: map[string]*Dump{}}
 	for l := range lines(text) {
 		if err := r.take(l); err != nil {
@@ -80,18 +81,27 @@ func readDumps(text string, key writerKey) (*reader, error) {
 
 var colourCode = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)
 
-// readText returns text with ordinary spaces and line ends, and no colours.
-func readText(in io.Reader, limit int) (string, error) {
-	all, err := io.ReadAll(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
-	if err != nil || len(all) > limit {
-		return "", cmp.Or(err, ErrTooLarge)
+// readText returns text with ordinary spaces and line ends, and no colours. It is
+// in blocks of whole lines, since one string would be copied as it grew.
+func readText(in io.Reader, limit int) (blocks []string, err error) {
+	text := bufio.NewReader(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
+	for buf := make([]byte, 32<<10); ; {
+		n, _ := io.ReadFull(text, buf) // the next read fails in the same way
+		rest, err := text.ReadString('\n')
+		if limit -= n + len(rest); limit < 0 {
+			return nil, ErrTooLarge
+		}
+		block := strings.ReplaceAll(string(buf[:n])+rest, "\u00a0", " ")
+		block = strings.ReplaceAll(strings.ReplaceAll(block, "\r\n", "\n"), "\r", "\n")
+		if strings.Contains(block, "\x1b") { // spares a copy
+			block = colourCode.ReplaceAllString(block, "")
+		}
+		if blocks = append(blocks, block); errors.Is(err, io.EOF) {
+			return blocks, nil
+		} else if err != nil {
+			return nil, err
+		}
 	}
-	text := strings.ReplaceAll(string(all), "\u00a0", " ")
-	text = strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n")
-	if strings.Contains(text, "\x1b") { // spares a copy
-		text = colourCode.ReplaceAllString(text, "")
-	}
-	return text, nil
 }
 
 // A reader sorts lines into dumps. Of its lines and line numbers, zero is none.
@@ -114,7 +124,7 @@ type reader struct {
 	backwards      int // the first mapping that is not above the one before
 }
 
-func (r *reader) take(l line) (err error) {
+func (r *reader) take(l *line) (err error) {
 	if l.kind == prose || l.kind == fieldLine && r.latest == nil {
 		r.takeProse(l)
 		return nil
@@ -127,9 +137,12 @@ func (r *reader) take(l line) (err error) {
 	switch {
 	case l.kind == fieldLine:
 		// VmFlags is the last field. Any after it are those of a mapping whose line is lost.
-		if m := r.dumpOf(l).last(); m.NoReserve == Unknown {
-			colon := strings.IndexByte(l.text, ':')
-			err = m.set(l.text[:colon], l.text[colon+1:])
+		d := r.latest
+		if len(r.key) > 0 {
+			d = cmp.Or(r.open[r.key.of(l.log)], d)
+		}
+		if colon := strings.IndexByte(l.text, ':'); d.last().NoReserve == Unknown {
+			err = d.last().set(l.text[:colon], l.text[colon+1:])
 		}
 	case r.count == MaxMappings:
 		return ErrTooLarge
@@ -140,20 +153,13 @@ func (r *reader) take(l line) (err error) {
 		r.damaged = cmp.Or(r.damaged, fmt.Errorf("%v: %w", l, err))
 		return nil
 	}
-	r.skipped = cmp.Or(r.skipped, r.prose)
-	r.last, r.prose, r.heading = l, line{}, line{}
+	if r.last = *l; r.heading.number != 0 {
+		r.skipped, r.prose, r.heading = cmp.Or(r.skipped, r.prose), line{}, line{}
+	}
 	return nil
 }
 
-// dumpOf returns the dump that a field goes on with.
-func (r *reader) dumpOf(l line) *Dump {
-	if len(r.key) == 0 {
-		return r.latest
-	}
-	return cmp.Or(r.open[r.key.of(words(l.log))], r.latest)
-}
-
-func (r *reader) takeProse(l line) {
+func (r *reader) takeProse(l *line) {
 	if columns := parsePmapHeader(l.text); columns != nil {
 		r.columns = columns
 		return
@@ -163,20 +169,17 @@ func (r *reader) takeProse(l line) {
 	own := len(words(l.text))
 	empty := own == 0 || strings.Contains(l.text, "```") || r.last.log != "" && own == len(words(r.last.log)) && l.text[0] == r.last.log[0]
 	if !pmapTotals && !empty {
-		r.prose, r.heading = cmp.Or(r.prose, l), l
+		r.prose, r.heading = cmp.Or(r.prose, *l), *l
 	}
 }
 
-func (r *reader) takeMapping(l line) error {
+func (r *reader) takeMapping(l *line) error {
 	parse := r.columns.parse
 	if strings.HasPrefix(l.text[leading(l.text, isHex):], "-") {
 		parse = parseMapping
 	}
 	m, err := parse(l.text)
-	writer := ""
-	if len(r.key) > 0 {
-		writer = r.key.of(words(l.log))
-	}
+	writer := r.key.of(l.log)
 	switch {
 	case err != nil:
 		return err
@@ -220,7 +223,7 @@ func (r *reader) whyNone() error {
 	return errors.New("it is empty; " + remedy)
 }
 
-func (r *reader) notices(text string) (notices []string) {
+func (r *reader) notices() (notices []string) {
 	notice := func(applies bool, format string, args ...any) {
 		if applies {
 			notices = append(notices, fmt.Sprintf(format, args...))
@@ -233,10 +236,10 @@ func (r *reader) notices(text string) (notices []string) {
 	notice(r.rollup != 0, "line %d: smaps_rollup has only totals, and was left out", r.rollup)
 	notice(r.backwards != 0, "line %d: addresses repeat or go backwards, so this may be more than one process", r.backwards)
 	final := r.dumps[len(r.dumps)-1]
-	notice(slices.ContainsFunc(final.Mappings, func(m Mapping) bool { return m.BaseName }),
+	notice(slices.ContainsFunc(final.Mappings, func(m *Mapping) bool { return m.BaseName }),
 		"pmap left out the directories, so what holds each file is a guess; `pmap -Xp` keeps them")
 	// A whole file ends with the stack or a mapping of the kernel's.
-	notice(r.last.number > strings.Count(text, "\n") && !kernelsName.MatchString(final.last().Path),
+	notice(r.last.unended && !kernelsName.MatchString(final.last().Path),
 		"line %d has no line end and may be cut off; it was read as it stands", r.last.number)
 	return notices
 }

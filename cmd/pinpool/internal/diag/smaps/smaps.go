@@ -43,13 +43,13 @@ type Mapping struct {
 func (m *Mapping) Size() uint64 { return uint64(m.End - m.Start) }
 
 // Parse reads text exactly as the kernel wrote it.
-func Parse(text string) (mappings []Mapping, err error) {
+func Parse(text string) (mappings []*Mapping, err error) {
 	for line := range strings.Lines(text) {
 		line = strings.TrimSuffix(line, "\n")
 		if key, value, _ := strings.Cut(line, ":"); len(mappings) > 0 && !strings.Contains(key, " ") {
 			err = mappings[len(mappings)-1].set(key, value)
 		} else {
-			var m Mapping
+			var m *Mapping
 			m, err = parseMapping(line)
 			mappings = append(mappings, m)
 		}
@@ -60,12 +60,12 @@ func Parse(text string) (mappings []Mapping, err error) {
 	return mappings, nil
 }
 
-func parseMapping(line string) (Mapping, error) {
+func parseMapping(line string) (*Mapping, error) {
 	area, name, err := procmap.ParseLine([]byte(line))
 	if err == nil && area.Inode != 0 && len(name) == 0 {
 		err = errors.New("the file's name is missing after its inode number")
 	}
-	m := Mapping{MayWrite: Unknown, NoReserve: Unknown, Resident: -1, Mapping: access.Mapping{
+	m := &Mapping{MayWrite: Unknown, NoReserve: Unknown, Resident: -1, Mapping: access.Mapping{
 		Start: area.Start, End: area.End, Prot: access.Prot(area.Prot), Shared: area.Shared,
 		Offset: area.Offset, Device: area.Device, Inode: area.Inode,
 	}}

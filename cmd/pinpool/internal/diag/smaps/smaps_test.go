@@ -47,7 +47,7 @@ func read(t *testing.T, text string) ([]*Dump, string) {
 }
 
 // pasted reads the text of one process.
-func pasted(t *testing.T, text string) ([]Mapping, string) {
+func pasted(t *testing.T, text string) ([]*Mapping, string) {
 	t.Helper()
 	dumps, notices := read(t, text)
 	if len(dumps) != 1 {
@@ -62,7 +62,7 @@ func TestFields(t *testing.T) {
 		Start: 0x7f0000000000, End: 0x7f0000100000, Prot: access.ProtRead, Shared: true,
 		Offset: 0x1000, Device: unix.Mkdev(0, 0x1a), Inode: 7, Path: "/dev/shm/my  ring", Deleted: true,
 	}}
-	if len(maps) != 4 || maps[1] != want {
+	if len(maps) != 4 || *maps[1] != want {
 		t.Errorf("got %#v", maps)
 	}
 	smaps, _ := pasted(t, cleanSmaps)
@@ -164,7 +164,7 @@ func TestEveryCut(t *testing.T) {
 				continue
 			}
 			want, _ := pasted(t, cut+rest+"\n")
-			var got []Mapping
+			var got []*Mapping
 			dumps, notices, err := ReadSaved(strings.NewReader(cut))
 			if err == nil {
 				got = dumps[0].Mappings
@@ -357,7 +357,7 @@ func TestThisProcess(t *testing.T) {
 
 func TestTooLarge(t *testing.T) {
 	r := reader{count: MaxMappings}
-	if err := r.take(dissect(1, "1000-2000 rw-p 0 0:0 0")); !errors.Is(err, ErrTooLarge) {
+	if err := r.take(&line{number: 1, kind: mappingLine, text: "1000-2000 rw-p 0 0:0 0"}); !errors.Is(err, ErrTooLarge) {
 		t.Errorf("too many mappings: %v", err)
 	}
 	for limit, want := range map[int]error{len(cleanMaps): nil, len(cleanMaps) - 1: ErrTooLarge} {

@@ -17,7 +17,14 @@ func words(log string) []string {
 	return all[:min(len(all), most)]
 }
 
-func (k writerKey) of(words []string) (writer string) {
+func (k writerKey) of(log string) string {
+	if len(k) == 0 {
+		return ""
+	}
+	return k.pick(words(log))
+}
+
+func (k writerKey) pick(words []string) (writer string) {
 	for _, i := range k {
 		if i < len(words) {
 			writer += words[i] + " "
@@ -72,7 +79,7 @@ func (k writerKey) cost(all []loggedMapping) int {
 	latest := map[string]uintptr{}
 	var notUp, notDown int // some viewers show a log's last line first
 	for _, m := range all {
-		writer := k.of(m.words)
+		writer := k.pick(m.words)
 		previous, seen := latest[writer]
 		if seen && m.address <= previous {
 			notUp++
