@@ -31,22 +31,22 @@ func (l line) String() string { return fmt.Sprintf("line %d (%.60q)", l.number, 
 
 // lines yields the lines of a text, and in place of a quotation the lines inside
 // it. Each is valid until the next.
-func lines(blocks []string) iter.Seq[*line] {
+func lines(text string) iter.Seq[*line] {
 	return func(yield func(*line) bool) {
 		var l line
-		for _, block := range blocks {
-			for raw := range strings.Lines(block) {
-				l.number, l.unended = l.number+1, !strings.HasSuffix(raw, "\n")
-				l.kind, l.log, l.text = dissect(raw)
-				inside, log, quoted := cutQuoted(l.log, l.text)
-				if !quoted && !yield(&l) {
+		for raw := range strings.Lines(text) {
+			l.number++
+			l.kind, l.log, l.text = dissect(raw)
+			inside, log := cutQuoted(l.log, l.text)
+			l.unended = inside == "" && !strings.HasSuffix(raw, "\n")
+			if inside == "" && !yield(&l) {
+				return
+			}
+			for raw := range strings.Lines(inside) { // one string may hold a whole file
+				l.kind, _, l.text = dissect(raw)
+				l.log = log
+				if !yield(&l) {
 					return
-				}
-				for raw := range strings.Lines(inside) { // one string may hold a whole file
-					l.kind, _, l.text = dissect(raw)
-					if l.log, l.unended = log, false; !yield(&l) {
-						return
-					}
 				}
 			}
 		}
@@ -100,8 +100,11 @@ func findField(s string) int {
 	for at := 0; at < len(s); at++ {
 		key := s[at : at+leading(s[at:], isLetter)]
 		at += len(key)
-		if value, ok := strings.CutPrefix(s[at:], ":"); ok && key != "" &&
-			(strings.HasPrefix(value[leading(value, isBlankOrDigit):], "kB") || slices.Contains(namedFields, key)) {
+		value, ok := strings.CutPrefix(s[at:], ":")
+		if !ok || key == "" || key[0] > 'Z' { // the kernel's start with a capital
+			continue
+		}
+		if strings.HasPrefix(value[leading(value, isBlankOrDigit):], "kB") || slices.Contains(namedFields, key) {
 			return at - len(key)
 		}
 	}
@@ -133,20 +136,40 @@ func trailing(s string, class func(byte) bool) (n int) {
 }
 
 // cutQuoted ends text where it closes a quotation that is open at its start, as
-// in JSON, CSV and logfmt, and undoes the escapes inside.
-func cutQuoted(before, text string) (inside, around string, ok bool) {
+// in JSON, CSV and logfmt. It returns what is inside, or "" without a quotation.
+func cutQuoted(before, text string) (inside, around string) {
 	if before == "" {
-		return "", "", false
+		return "", ""
 	}
 	for _, quote := range []string{`"`, "'", "`"} {
-		open := (strings.Count(before, quote)-strings.Count(before, `\`+quote))%2 == 1
-		for i := 0; open && i < len(text); i++ {
-			switch text[i] {
-			case '\\':
-				i++
-			case quote[0]:
-				return escapeSequence.ReplaceAllStringFunc(text[:i], unescape), before + text[i+1:], true
+		if (strings.Count(before, quote)-strings.Count(before, `\`+quote))%2 == 0 {
+			continue
+		}
+		// In a list of strings, the quotations that follow hold the next lines.
+		var items []string
+		for {
+			item, rest, closed := cutUnescaped(text, quote)
+			if kind, _, _ := dissect(item); !closed || kind == prose {
+				break
 			}
+			items = append(items, escapeSequence.ReplaceAllStringFunc(item, unescape))
+			around = rest
+			_, text, _ = strings.Cut(rest, quote)
+		}
+		if len(items) > 0 {
+			return strings.Join(items, "\n"), before + around
+		}
+	}
+	return "", ""
+}
+
+func cutUnescaped(s, quote string) (before, after string, found bool) {
+	for i := 0; i < len(s); i++ {
+		switch s[i] {
+		case '\\':
+			i++
+		case quote[0]:
+			return s[:i], s[i+1:], true
 		}
 	}
 	return "", "", false
@@ -177,8 +200,11 @@ func trimSuffixes(mappings []*Mapping) {
 		return
 	}
 	suffix, err := regexp.Compile(`\s*` + numbered.ReplaceAllString(regexp.QuoteMeta(rest(mappings[i])), `\w+`) + "$")
+	if err != nil { // bytes that are no UTF-8 make no pattern
+		return
+	}
 	for _, m := range mappings {
-		if err == nil && !m.Deleted { // bytes that are no UTF-8 make no pattern
+		if !m.Deleted {
 			m.setName(suffix.ReplaceAllString(m.Path, ""))
 		}
 	}

@@ -1,7 +1,6 @@
 package smaps
 
 import (
-	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -28,8 +28,10 @@ var (
 
 // A Dump is the mappings of one process, by address.
 type Dump struct {
-	Label    string // its heading, or what the log put around its first line
+	Label    string // its heading, or what the log put around its first line; no other has the same
 	Mappings []*Mapping
+
+	firstLine int
 }
 
 func (d *Dump) last() *Mapping { return d.Mappings[len(d.Mappings)-1] }
@@ -52,7 +54,12 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 			r = keyed
 		}
 	}
+	taken := map[string]bool{"": true}
 	for _, d := range r.dumps {
+		if taken[d.Label] {
+			d.Label = strings.TrimSpace(fmt.Sprint(d.Label, " from line ", d.firstLine))
+		}
+		taken[d.Label] = true
 		trimSuffixes(d.Mappings)
 		slices.SortStableFunc(d.Mappings, func(a, b *Mapping) int { return cmp.Compare(a.Start, b.Start) })
 	}
@@ -63,7 +70,7 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 // mappings than this for each torn line is refused, as any other damaged text is.
 const mappingsPerTear = 5
 
-func readDumps(text []string, key writerKey) (*reader, error) {
+func readDumps(text string, key writerKey) (*reader, error) {
 	r := &reader{key: key, open: map[string]*Dump{}}
 	for l := range lines(text) {
 		if err := r.take(l); err != nil {
@@ -79,29 +86,21 @@ func readDumps(text []string, key writerKey) (*reader, error) {
 	return r, nil
 }
 
-var colourCode = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)
+var terminalCode = regexp.MustCompile(`\x1b(\[[0-9;?]*[A-Za-z]|\(B)`)
 
-// readText returns text with ordinary spaces and line ends, and no colours. It is
-// in blocks of whole lines, since one string would be copied as it grew.
-func readText(in io.Reader, limit int) (blocks []string, err error) {
-	text := bufio.NewReader(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
-	for buf := make([]byte, 32<<10); ; {
-		n, _ := io.ReadFull(text, buf) // the next read fails in the same way
-		rest, err := text.ReadString('\n')
-		if limit -= n + len(rest); limit < 0 {
-			return nil, ErrTooLarge
-		}
-		block := strings.ReplaceAll(string(buf[:n])+rest, "\u00a0", " ")
-		block = strings.ReplaceAll(strings.ReplaceAll(block, "\r\n", "\n"), "\r", "\n")
-		if strings.Contains(block, "\x1b") { // spares a copy
-			block = colourCode.ReplaceAllString(block, "")
-		}
-		if blocks = append(blocks, block); errors.Is(err, io.EOF) {
-			return blocks, nil
-		} else if err != nil {
-			return nil, err
-		}
+// readText returns text with ordinary spaces and line ends, and no colours.
+func readText(in io.Reader, limit int) (string, error) {
+	all, err := io.ReadAll(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
+	if err != nil || len(all) > limit {
+		return "", cmp.Or(err, ErrTooLarge)
 	}
+	text := unsafe.String(unsafe.SliceData(all), len(all)) // nothing else has these bytes, and they are many
+	text = strings.ReplaceAll(text, "\u00a0", " ")
+	text = strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n")
+	if strings.Contains(text, "\x1b") { // spares a copy
+		text = terminalCode.ReplaceAllString(text, "")
+	}
+	return text, nil
 }
 
 // A reader sorts lines into dumps. Of its lines and line numbers, zero is none.
@@ -121,42 +120,53 @@ type reader struct {
 	cut            bool  // the latest was such a line, and perhaps only the cut-off end
 	torn           int   // how many were not the end
 	rollup         int
-	backwards      int // the first mapping that is not above the one before
+	backwards      int  // the first mapping that is not above the one before
+	baseNames      bool // some path lacks its directory
 }
 
-func (r *reader) take(l *line) (err error) {
+func (r *reader) take(l *line) error {
 	if l.kind == prose || l.kind == fieldLine && r.latest == nil {
 		r.takeProse(l)
 		return nil
 	}
 	if r.cut {
-		if r.torn++; len(words(l.log)) == 0 {
+		if len(words(l.log)) == 0 { // only a log tears lines
 			return r.damaged
 		}
+		r.torn++
 	}
+	var err error
 	switch {
 	case l.kind == fieldLine:
-		// VmFlags is the last field. Any after it are those of a mapping whose line is lost.
-		d := r.latest
-		if len(r.key) > 0 {
-			d = cmp.Or(r.open[r.key.of(l.log)], d)
-		}
-		if colon := strings.IndexByte(l.text, ':'); d.last().NoReserve == Unknown {
-			err = d.last().set(l.text[:colon], l.text[colon+1:])
-		}
+		err = r.takeField(l)
 	case r.count == MaxMappings:
 		return ErrTooLarge
 	default:
 		err = r.takeMapping(l)
 	}
-	if r.cut = err != nil; r.cut {
+	r.cut = err != nil
+	if r.cut {
 		r.damaged = cmp.Or(r.damaged, fmt.Errorf("%v: %w", l, err))
 		return nil
 	}
-	if r.last = *l; r.heading.number != 0 {
-		r.skipped, r.prose, r.heading = cmp.Or(r.skipped, r.prose), line{}, line{}
+	r.last = *l
+	if r.heading.number != 0 {
+		r.skipped = cmp.Or(r.skipped, r.prose)
+		r.prose, r.heading = line{}, line{}
 	}
 	return nil
+}
+
+func (r *reader) takeField(l *line) error {
+	d := r.latest
+	if len(r.key) > 0 {
+		d = cmp.Or(r.open[r.key.of(l.log)], d)
+	}
+	if d.last().NoReserve != Unknown {
+		return nil // VmFlags is the last field, so this is of a mapping whose line is lost
+	}
+	colon := strings.IndexByte(l.text, ':')
+	return d.last().set(l.text[:colon], l.text[colon+1:])
 }
 
 func (r *reader) takeProse(l *line) {
@@ -173,12 +183,21 @@ func (r *reader) takeProse(l *line) {
 	}
 }
 
-func (r *reader) takeMapping(l *line) error {
-	parse := r.columns.parse
-	if strings.HasPrefix(l.text[leading(l.text, isHex):], "-") {
-		parse = parseMapping
+// A log may drop the blank that ends the line of anonymous memory, and go on at once.
+var gluedSuffix = regexp.MustCompile(`( 00:00 0)([[:punct:]])`)
+
+func (r *reader) parse(text string) (*Mapping, error) {
+	if isRange := strings.HasPrefix(text[leading(text, isHex):], "-"); !isRange {
+		return r.columns.parse(text)
 	}
-	m, err := parse(l.text)
+	if m, err := parseMapping(text); err == nil {
+		return m, nil
+	}
+	return parseMapping(gluedSuffix.ReplaceAllString(text, "$1 $2"))
+}
+
+func (r *reader) takeMapping(l *line) error {
+	m, err := r.parse(l.text)
 	writer := r.key.of(l.log)
 	switch {
 	case err != nil:
@@ -186,28 +205,43 @@ func (r *reader) takeMapping(l *line) error {
 	case findMapping(m.Path) >= 0:
 		return errors.New("another mapping follows on the same line; put the line ends back")
 	case strings.HasPrefix(m.Path, "[rollup]"):
-		r.rollup, r.latest, r.prose = cmp.Or(r.rollup, l.number), nil, line{}
+		r.rollup = cmp.Or(r.rollup, l.number)
+		r.latest, r.prose = nil, line{}
 		delete(r.open, writer)
 		return nil
 	}
 	d := r.open[writer]
 	backwards := d != nil && m.Start < d.last().End
-	headed := d != nil && strings.HasSuffix(r.heading.text, ":") && strings.HasSuffix(d.Label, ":") && len(r.key) == 0
-	if d == nil || headed || backwards && r.heading.number != 0 {
-		d = &Dump{Label: cmp.Or(r.heading.text, fmt.Sprint("from line ", l.number))}
-		if len(r.key) > 0 {
-			d.Label = strings.TrimSpace(l.log)
-		}
-		r.dumps, r.open[writer], r.prose = append(r.dumps, d), d, line{}
+	if d == nil || backwards && r.heading.number != 0 || len(r.key) == 0 && alike(r.heading.text, d.Label) {
+		d = r.startDump(writer, l)
 	} else if backwards {
 		r.backwards = cmp.Or(r.backwards, l.number)
 	}
-	d.Mappings, r.latest = append(d.Mappings, m), d
+	d.Mappings = append(d.Mappings, m)
+	r.latest = d
 	r.count++
+	r.baseNames = r.baseNames || m.BaseName
 	if l.log != "" {
 		r.logged = append(r.logged, loggedMapping{log: l.log, address: m.Start})
 	}
 	return nil
+}
+
+// alike reports whether two lines are headings of one kind, as "rank 0:" and "rank 1:" are.
+func alike(a, b string) bool {
+	return strings.HasSuffix(a, ":") && strings.HasSuffix(b, ":") && len(words(a)) == len(words(b))
+}
+
+func (r *reader) startDump(writer string, first *line) *Dump {
+	label := r.heading.text
+	if len(r.key) > 0 {
+		label = strings.TrimSpace(first.log)
+	}
+	d := &Dump{Label: label, firstLine: first.number}
+	r.dumps = append(r.dumps, d)
+	r.open[writer] = d
+	r.prose = line{} // it was the dump's title
+	return d
 }
 
 func (r *reader) whyNone() error {
@@ -235,11 +269,9 @@ func (r *reader) notices() (notices []string) {
 	notice(r.torn > 0, "%v; the log has torn lines (%d), which were left out, so a finding may be missing", r.damaged, r.torn)
 	notice(r.rollup != 0, "line %d: smaps_rollup has only totals, and was left out", r.rollup)
 	notice(r.backwards != 0, "line %d: addresses repeat or go backwards, so this may be more than one process", r.backwards)
-	final := r.dumps[len(r.dumps)-1]
-	notice(slices.ContainsFunc(final.Mappings, func(m *Mapping) bool { return m.BaseName }),
-		"pmap left out the directories, so what holds each file is a guess; `pmap -Xp` keeps them")
+	notice(r.baseNames, "pmap left out the directories, so what holds each file is a guess; `pmap -Xp` keeps them")
 	// A whole file ends with the stack or a mapping of the kernel's.
-	notice(r.last.unended && !kernelsName.MatchString(final.last().Path),
+	notice(r.last.unended && !kernelsName.MatchString(r.dumps[len(r.dumps)-1].last().Path),
 		"line %d has no line end and may be cut off; it was read as it stands", r.last.number)
 	return notices
 }

@@ -132,6 +132,20 @@ var pastings = map[string]func(string) string{
 	"JSON":            logged(`{"log":QUOTED,"stream":"stdout","time":"10:15:10.#Z"}`),
 	"logfmt":          logged(`level=info msg="maps: LINE" seq=#`),
 	"one string":      func(text string) string { return `{"maps":` + strconv.Quote(text) + "}\n" },
+	"JSON escapes": func(text string) string {
+		return strings.NewReplacer("/", `\/`, "ring", `r\u0069ng`).Replace(logged(`{"log":QUOTED}`)(text))
+	},
+	"JSON list": func(text string) string {
+		return `{"maps":[` + strings.ReplaceAll(logged("QUOTED,")(text), "\n", "") + `""],"rank":0}`
+	},
+	"Python list": func(text string) string {
+		return "[" + strings.ReplaceAll(logged(`b'LINE\n', `)(text), "\n", "") + "]\n"
+	},
+	"CSV":             logged(`"10:15:#","LINE","node7"`),
+	"trimmed CSV":     func(text string) string { return logged("#,LINE,node7")(strings.ReplaceAll(text, "0 \n", "0\n")) },
+	"Ruby":            logged("I, [20260301T10151#] INFO -- : LINE"),
+	"size in prefix":  logged("[mem: # kB] LINE"),
+	"redrawn":         eachLine("\x1b[2K\x1b[1G", "\x1b(B\x1b[m\n"),
 	"table":           logged("| # | LINE |"),
 	"HTML":            logged("<li>LINE</li>"),
 	"suffix":          logged("LINE [rank 0] seq=#"),
@@ -211,6 +225,14 @@ func TestOtherLinesOfALogAreLeftOut(t *testing.T) {
 	}
 }
 
+func TestAStrayLineIsNoHeading(t *testing.T) {
+	want, _ := pasted(t, cleanMaps)
+	got, notices := pasted(t, "rank 0:\n"+strings.Replace(cleanMaps, "[heap]\n", "[heap]\nWARNING: a slow step, in detail:\n", 1))
+	if !reflect.DeepEqual(got, want) || !strings.Contains(notices, "line 3 ") {
+		t.Errorf("got %v, %q", got, notices)
+	}
+}
+
 // Open MPI 5 tears a line in every 4 KiB of tagged output.
 func TestTornLinesInALog(t *testing.T) {
 	var text string
@@ -264,6 +286,8 @@ func TestSeveralDumps(t *testing.T) {
 		labels []string // a part of each
 	}{
 		"headings":        {"rank 0:\n" + a + "\nrank 1:\n" + b, []string{"rank 0:", "rank 1:"}},
+		"same heading":    {"maps:\n" + a + "maps:\n" + b, []string{"maps:", "maps: from line 14"}},
+		"one heading":     {a + "the other\n" + b, []string{"from line 1", "the other"}},
 		"logged headings": {inTime("rank 0:\n" + a + "rank 1:\n" + b), []string{"rank 0:", "rank 1:"}},
 		"head":            {"==> /proc/7/smaps <==\n" + a + "==> /proc/8/smaps <==\n" + b, []string{"/7/", "/8/"}},
 		"in turn":         {logged("0: LINE")(a) + logged("1: LINE")(b), []string{"0:", "1:"}},
@@ -322,6 +346,9 @@ func TestPmap(t *testing.T) {
 	}
 	if dumps, _ := read(t, strings.Repeat(title+header+rows+totals, 2)); len(dumps) != 2 || !strings.HasPrefix(dumps[1].Label, "4242:") {
 		t.Errorf("two processes: %v", dumps)
+	}
+	if _, notices := read(t, title+header+rows+totals+"rank 1:\n"+cleanMaps); !strings.Contains(notices, "pmap left out") {
+		t.Errorf("before another dump: %q", notices)
 	}
 }
 
