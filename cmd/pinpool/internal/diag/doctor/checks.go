@@ -152,7 +152,7 @@ func tryHugePages() (string, error) {
 	// A cgroup's limit shows only when the page is touched.
 	err := trial.WithMemory(kib<<10, unix.MAP_HUGETLB, func(b []byte) error { return unix.Madvise(b, unix.MADV_POPULATE_WRITE) })
 	if err != nil && (kib == 0 || !errors.Is(err, unix.EINVAL)) { // kernels before Linux 5.14 lack the advice
-		return "", fmt.Errorf("none can be mapped; %s", transparent)
+		return "", fmt.Errorf("none can be mapped (%w); %s", err, transparent)
 	}
 	return fmt.Sprintf("one of %s was mapped; %s", report.Bytes(uint64(kib)<<10), transparent), nil
 }

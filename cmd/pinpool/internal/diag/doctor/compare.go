@@ -155,16 +155,17 @@ func (p pair) lostLibraries() (sentences []string) {
 
 func (p pair) fileFindings() report.Findings {
 	var theirs []DeviceFile // of those that this shell can use
-	eachKindLeft := true
+	kindLost := false
 	for _, path := range slices.Sorted(maps.Keys(p.here.files)) {
 		if p.here.files[path].State == Usable {
-			theirs, eachKindLeft = append(theirs, p.there.file(path)), eachKindLeft && p.there.canOpenLike(path)
+			theirs = append(theirs, p.there.file(path))
+			kindLost = kindLost || path != rdmaCMFile && !p.there.canOpenLike(path)
 		}
 	}
 	return deviceKind{
 		idPrefix: "device", missingID: "device-files-missing", what: "a device that this shell has",
-		inferred: "That process cannot see the GPUs or RDMA devices behind these files. Access control lists were not looked at.",
-	}.findings(theirs, problemUnless(eachKindLeft))
+		inferred: "That process cannot use what is behind these files. Access control lists were not looked at.",
+	}.findings(theirs, problemUnless(!kindLost))
 }
 
 // filterFindings covers the cgroups whose rules cannot be read.

@@ -108,8 +108,11 @@ const (
 // alone: opening issm, for one, changes the state of a port.
 var (
 	gpuFilePatterns  = []string{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia[0-9]*"}
-	rdmaFilePatterns = []string{"/dev/infiniband/uverbs*", "/dev/infiniband/rdma_cm"}
+	rdmaFilePatterns = []string{"/dev/infiniband/uverbs*", rdmaCMFile}
 )
+
+// Only programs that connect through librdmacm need rdmaCMFile. Verbs works without it.
+const rdmaCMFile = "/dev/infiniband/rdma_cm"
 
 // findFiles returns the paths, as seen from root, that match any pattern.
 func findFiles(root string, patterns []string) []string {

@@ -58,6 +58,10 @@ func TestGPUFaultsAreToldApart(t *testing.T) {
 		{"", func(f *gpuFacts) {
 			*f = gpuFacts{nvmlErr: gpu.ErrNoLibrary, cudaErr: cudrv.ErrNoLibrary, mask: new("")}
 		}},
+		{"", func(f *gpuFacts) {
+			f.onBus, f.kernelDriver = 0, ""
+			f.fail(gpu.ErrNoLibrary, cudrv.ErrNoLibrary, NoDriver)
+		}},
 		{"problem gpu-no-library", func(f *gpuFacts) { f.fail(gpu.ErrNoLibrary, cudrv.ErrNoLibrary, Usable) }},
 		{"problem gpu-no-library", func(f *gpuFacts) { f.visible, f.cudaErr, f.mask = nil, cudrv.StubLibrary, new("0") }},
 		{"problem gpu-mismatch", func(f *gpuFacts) { f.fail(gpu.ErrMismatch, cudrv.DriverMismatch, Usable) }},
@@ -145,6 +149,37 @@ func TestCardErrorsAreToldApart(t *testing.T) {
 	} {
 		if got := summary(cardFindings([]Card{{Files: []DeviceFile{{State: Usable}}, err: err}})); got != want {
 			t.Errorf("%v: got %q, want %q", err, got, want)
+		}
+	}
+}
+
+func TestACardIsNotCalledUnusableUntried(t *testing.T) {
+	var page report.Page
+	printCards(&page, []Card{{Files: []DeviceFile{{State: Usable}}, err: rdma.ErrNoLibrary}})
+	if strings.Contains(page.String(), "unusable") != ibv.Supported {
+		t.Errorf("got %s", page.String())
+	}
+}
+
+func TestALostDeviceIsAProblemOnlyIfNoneOfItsKindIsLeft(t *testing.T) {
+	with := func(names string) *surroundings {
+		s := &surroundings{files: map[string]DeviceFile{}}
+		for name := range strings.FieldsSeq(names) {
+			s.files["/dev/"+name] = DeviceFile{Path: "/dev/" + name, State: Usable}
+		}
+		return s
+	}
+	const shell = "nvidiactl nvidia0 nvidia1 infiniband/uverbs0 infiniband/rdma_cm"
+	for lost, want := range map[string]string{
+		"":                   "",
+		"nvidia0":            "note device-files-missing",
+		"infiniband/rdma_cm": "note device-files-missing",
+		"nvidia0 nvidia1":    "problem device-files-missing",
+		"nvidiactl":          "problem device-files-missing",
+		"infiniband/uverbs0": "problem device-files-missing",
+	} {
+		if got := summary(pair{with(shell), with(strings.Replace(shell, lost, "", 1))}.fileFindings()); got != want {
+			t.Errorf("without %s: got %q, want %q", lost, got, want)
 		}
 	}
 }

@@ -93,14 +93,18 @@ func countGPUsOnBus() int {
 	return n
 }
 
-// present reports whether anything suggests that the machine has a GPU.
-func (f *gpuFacts) present() bool {
-	return f.onBus > 0 || f.driverLoaded() || slices.ContainsFunc(f.files, func(file DeviceFile) bool { return file.State != Missing })
-}
+// present reports whether anything suggests that the machine has a GPU. A device
+// file with no device behind it does not: a machine's image may come with one.
+func (f *gpuFacts) present() bool { return f.onBus > 0 || f.driverLoaded() || f.anyFileShutOut() }
 
 func (f *gpuFacts) driverLoaded() bool {
-	return f.kernelDriver != "" || f.inventory.Driver != "" || len(f.visible) > 0 ||
-		slices.ContainsFunc(f.files, func(file DeviceFile) bool { return file.State == Usable })
+	return f.kernelDriver != "" || f.inventory.Driver != "" || len(f.visible) > 0 || f.anyFile(Usable)
+}
+
+func (f *gpuFacts) anyFileShutOut() bool { return f.anyFile(NoPermission) || f.anyFile(CgroupDenies) }
+
+func (f *gpuFacts) anyFile(state FileState) bool {
+	return slices.ContainsFunc(f.files, func(file DeviceFile) bool { return file.State == state })
 }
 
 func (f *gpuFacts) summary() GPUs {
@@ -123,7 +127,7 @@ func (f *gpuFacts) summary() GPUs {
 
 func (s *GPUs) print(page *report.Page) {
 	if !s.present {
-		page.Prose("None: there is no NVIDIA card on the bus, no driver and no device file.")
+		page.Prose("None: there is no NVIDIA card on the bus, no driver and no device in /dev.")
 		return
 	}
 	page.Prose(fmt.Sprintf("Driver %s. CUDA shows this process %s.", cmp.Or(s.Driver, "not found"), report.Count(s.Usable, "GPU")))

@@ -44,7 +44,6 @@ func (f *gpuFacts) severity() report.Severity { return problemUnless(len(f.visib
 
 func (f *gpuFacts) softwareFindings() report.Findings {
 	finding := report.Finding{Severity: f.severity(), Observed: f.errors()}
-	unopened := slices.ContainsFunc(f.files, func(file DeviceFile) bool { return file.State == NoPermission || file.State == CgroupDenies })
 	switch {
 	case f.withoutCgo():
 		finding.ID, finding.Severity, finding.Title = "gpu-no-cgo", report.Note, "This build cannot try the GPUs"
@@ -55,7 +54,7 @@ func (f *gpuFacts) softwareFindings() report.Findings {
 		finding.Observed = append(finding.Observed, report.If(f.kernelDriver != "", "The kernel driver is version "+f.kernelDriver+".")...)
 		finding.Inferred = "The driver was upgraded without a reboot, or a library of another version is found first."
 		finding.Remedy = "Reboot after an upgrade. Otherwise remove the stray libcuda or libnvidia-ml from LD_LIBRARY_PATH or the image."
-	case !f.driverLoaded() && !unopened:
+	case !f.driverLoaded() && !f.anyFileShutOut():
 		finding.ID, finding.Title = "gpu-no-driver", "The NVIDIA kernel driver is not loaded"
 		finding.Observed = []string{"The PCI bus has " + report.Count(f.onBus, "NVIDIA GPU") + ", and /proc/driver/nvidia does not exist."}
 		finding.Inferred = "The driver is not installed, or was not built for this kernel."

@@ -53,7 +53,7 @@ func examineCards() []Card {
 	cards := []Card{}
 	for _, info := range rdma.List() {
 		err := trial.Page(func() (*trial.Registrar, error) { return trial.Verbs(info.Name) }, access.ReadWrite)
-		card := Card{info.Name, info.Node, verbsFiles(info), []Port{}, report.ErrorText(err), err}
+		card := Card{Name: info.Name, Node: info.Node, Files: verbsFiles(info), Ports: []Port{}, Error: report.ErrorText(err), err: err}
 		for _, port := range info.Ports {
 			card.Ports = append(card.Ports, examinePort(port))
 		}
@@ -61,6 +61,9 @@ func examineCards() []Card {
 	}
 	return cards
 }
+
+// untried reports whether only the build, which lacks cgo, kept the card from being opened.
+func (c Card) untried() bool { return errors.Is(c.err, rdma.ErrNoLibrary) && !ibv.Supported }
 
 func verbsFiles(info rdma.Info) []DeviceFile {
 	var files []DeviceFile
@@ -112,7 +115,7 @@ func cardFindings(cards []Card) report.Findings {
 		case card.err == nil:
 			anyUsable = true
 		case card.Files[0].State != Usable, errors.Is(card.err, rdma.ErrPortDown): // each has its own finding
-		case errors.Is(card.err, rdma.ErrNoLibrary) && !ibv.Supported:
+		case card.untried():
 			anyUsable, untried = true, append(untried, card.Name+" was not opened.")
 		default:
 			failed = append(failed, fmt.Sprintf("%s: %v.", card.Name, card.err))
@@ -158,7 +161,9 @@ func printCards(page *report.Page, cards []Card) {
 	}
 	for _, card := range cards {
 		state := "a page was registered"
-		if card.err != nil {
+		if card.untried() {
+			state = "not tried"
+		} else if card.err != nil {
 			state = "unusable"
 		}
 		page.Line(fmt.Sprintf("%s: %s (%s: %s)", card.Name, state, card.Files[0].Path, card.Files[0].State))

@@ -37,7 +37,8 @@ type surroundings struct {
 func readSurroundings(p *proc.Process) *surroundings {
 	s := &surroundings{Process: p, cgroup: readDevicePolicy(p), limits: readLimits(p), variables: map[string]string{}, files: map[string]DeviceFile{}}
 	environ, err := p.Read("environ")
-	if s.privateErr = err; err != nil {
+	if err != nil {
+		s.privateErr = err
 		return s
 	}
 	for pair := range strings.SplitSeq(environ, "\x00") {

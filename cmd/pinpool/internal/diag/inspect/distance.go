@@ -26,7 +26,9 @@ func (d *destination) add(name string, node numa.Node) {
 
 func destinations(topology numa.Topology, cards []rdma.Info, near numa.Placement) []destination {
 	if node, ok := near.Node(); ok {
-		return []destination{{"device", []numa.Node{node}, []string{"The device, according to --near, is on node " + node.String()}}}
+		given := destination{kind: "device"}
+		given.add("The device, according to --near,", node)
+		return []destination{given}
 	}
 	if len(topology.Nodes) < 2 {
 		return nil
@@ -72,7 +74,7 @@ func distanceFindings(buffers []*Mapping, destinations []destination) report.Fin
 		}, func(m *Mapping) string {
 			far, all := d.farPages(m)
 			return fmt.Sprintf("has %d of its %d resident pages on another node", far, all)
-		})...)
+		}))
 	}
-	return findings
+	return findings.Observed()
 }

@@ -11,18 +11,15 @@ import (
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
 )
 
-// about completes f with the buffers that pass a test, the largest first. It
-// returns nothing if none does.
-func about(buffers []*Mapping, f report.Finding, test func(*Mapping) bool, observe func(*Mapping) string) report.Findings {
+// about adds to f's evidence the buffers that pass a test, the largest first. If
+// none does, the result has no evidence at all.
+func about(buffers []*Mapping, f report.Finding, test func(*Mapping) bool, observe func(*Mapping) string) report.Finding {
 	var hits []*Mapping
 	for _, m := range buffers {
 		if test(m) {
 			m.flagged = true
 			hits = append(hits, m)
 		}
-	}
-	if len(hits) == 0 {
-		return nil
 	}
 	slices.SortStableFunc(hits, func(a, b *Mapping) int { return cmp.Compare(b.Bytes, a.Bytes) })
 	const named = 4
@@ -33,8 +30,8 @@ func about(buffers []*Mapping, f report.Finding, test func(*Mapping) bool, obser
 	if len(hits) > named {
 		observed = append(observed, fmt.Sprintf("The same goes for %d more.", len(hits)-named))
 	}
-	f.Observed = append(observed, f.Observed...)
-	return report.Findings{f}
+	f.Observed = report.If(len(hits) > 0, append(observed, f.Observed...)...)
+	return f
 }
 
 func has(r access.Reason) func(*Mapping) bool {
@@ -70,7 +67,7 @@ func (s *survey) findings(buffers []*Mapping) report.Findings {
 	// A path also selects the gaps between a file's readable parts.
 	allUnreadable := !slices.ContainsFunc(buffers, func(m *Mapping) bool { return m.obstacle != access.ReasonNotReadable })
 
-	return slices.Concat(
+	return report.Findings{
 		about(buffers, shared, readOnlyInMemory, observeReadOnly),
 
 		about(buffers, readOnlyFinding(false),
@@ -97,7 +94,7 @@ func (s *survey) findings(buffers []*Mapping) report.Findings {
 
 		about(buffers, reasonFinding("device-memory", report.Warning, "This is not ordinary memory", access.ReasonNotPinnable),
 			has(access.ReasonNotPinnable), func(m *Mapping) string { return "is " + m.Backing + " memory" }),
-	)
+	}.Observed()
 }
 
 const whereItWouldCost = "It would cost when sent over InfiniBand or RoCE, or when pinned for a GPU or io_uring."

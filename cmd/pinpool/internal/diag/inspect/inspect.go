@@ -83,8 +83,10 @@ func Saved(r io.Reader, opts Options) (*Report, error) {
 				rep.Findings[i].Dump = dump.Label
 			}
 		}
-		whole.Mappings, whole.Findings = append(whole.Mappings, rep.Mappings...), append(whole.Findings, rep.Findings...)
-		whole.Hidden, whole.dumps = whole.Hidden+rep.Hidden, append(whole.dumps, rep)
+		whole.Mappings = append(whole.Mappings, rep.Mappings...)
+		whole.Findings = append(whole.Findings, rep.Findings...)
+		whole.Hidden += rep.Hidden
+		whole.dumps = append(whole.dumps, rep)
 	}
 	whole.Findings = whole.Findings.WorstFirst()
 	return whole, opts.Only.check(whole)
@@ -116,7 +118,8 @@ func (s *survey) describe(m *smaps.Mapping, judged access.Mapping) *Mapping {
 		Start: hex(m.Start), End: hex(m.End), Bytes: m.Size(),
 		Protection: m.Prot.String(), MayWrite: m.MayWrite, Shared: m.Shared,
 		Backing: backing.String(), Filesystem: m.Filesystem, Path: m.Path, Deleted: m.Deleted, PageSize: m.PageSize,
-		source: m, inMemory: m.Shared && (backing == access.SharedMemory || backing == access.SystemV), peerView: s.isPeerView(m, judged),
+		source: m, inMemory: m.Shared && (backing == access.SharedMemory || backing == access.SystemV),
+		peerView: s.isPeerView(m, judged),
 	}
 	if refusal, ok := errors.AsType[*access.RefusalError](judged.Explain(access.ReadWrite)); ok && !row.peerView {
 		row.obstacle = refusal.Reason

@@ -135,6 +135,8 @@ func TestWhatAMappingIsFor(t *testing.T) {
 		"rw-s 2048 08:01 /opt/app/lib/shuffle.bin":                        "warning disk-file",
 		"r--s 2048 08:01 /var/lib/models/weights":                         "warning read-only",
 		"r--s 2048 00:1a /dev/shm/a":                                      "warning read-only",
+		"r--s 2048 00:1a /dev/shm/lib/a":                                  "warning read-only",
+		"r-xp 4 08:01 /home/me/uverbs_test; r--s 2048 00:1a /dev/shm/a":   "warning read-only",
 		verbs + "r--s 2048 00:1a /dev/shm/a":                              "problem read-only",
 		verbs + "r--s 4 00:1a /dev/shm/flags":                             "warning read-only",
 		verbs + "r--p 2048 00:1a /dev/shm/a":                              "warning read-only",

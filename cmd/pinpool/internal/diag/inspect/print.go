@@ -24,9 +24,9 @@ func (r *Report) Print(page *report.Page) {
 	}
 	page.Heading(r.title)
 	shown := r.shown()
-	rows := make([][]string, len(shown))
-	for i, m := range shown {
-		rows[i] = m.cells()
+	var rows [][]string
+	for _, m := range shown {
+		rows = append(rows, m.cells())
 	}
 	if len(rows) > 0 {
 		page.Table([]string{"ADDRESS", "SIZE", "PROT", "WRITABLE", "SHARING", "BACKING", "PAGE", "RESIDENT", "NODE:PAGES", "NAME"}, rows)

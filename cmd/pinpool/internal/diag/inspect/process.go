@@ -33,12 +33,14 @@ func Process(pid int, opts Options) (*Report, error) {
 	topology, _ := numa.ReadTopology() // without it nothing is said about distance
 	cards, inUse := usableCards(p)
 	s := newSurvey(mappings, opts)
-	s.live, s.oneNode, s.overTmpfs = true, len(topology.Nodes) == 1, addFilesystems(p, mappings)
+	s.live, s.oneNode = true, len(topology.Nodes) == 1
+	s.overTmpfs = addFilesystems(p, mappings)
 	if len(cards) > 0 {
 		s.rdma = "The process can use the RDMA device " + cards[0].Name + "."
 	}
 	rep, buffers := s.list()
-	rep.PID, rep.Command, rep.title = pid, p.Command, fmt.Sprintf("Mappings of process %d (%s)", pid, p.Command)
+	rep.PID, rep.Command = pid, p.Command
+	rep.title = fmt.Sprintf("Mappings of process %d (%s)", pid, p.Command)
 	numaMaps, _ := p.Read("numa_maps") // absent on a kernel without NUMA
 	pages := parseNUMAMaps(numaMaps)
 	for _, m := range rep.Mappings {
@@ -50,15 +52,13 @@ func Process(pid int, opts Options) (*Report, error) {
 	if len(cards) > 0 && slices.ContainsFunc(buffers, readOnlyShared) {
 		// pinpool's connections within a machine register nothing.
 		sent := slices.ContainsFunc(buffers, s.likelySent) && (inUse || !s.usesPinpool)
-		findings = append(findings, kernelFindings(buffers, cards[0].Name, sent)...)
+		findings = append(findings, kernelFinding(buffers, cards[0].Name, sent))
 	}
+	findings = append(findings, distanceFindings(buffers, destinations(topology, cards, opts.Near))...)
 	limit := p.Lockable()
-	rep.Findings = slices.Concat(
-		findings,
-		distanceFindings(buffers, destinations(topology, cards, opts.Near)),
-		about(buffers, memlockFinding(limit, len(cards) > 0),
-			func(m *Mapping) bool { return m.Bytes > uint64(limit) }, func(*Mapping) string { return "is larger than the limit" }),
-	).WorstFirst()
+	findings = append(findings, about(buffers, memlockFinding(limit, len(cards) > 0),
+		func(m *Mapping) bool { return m.Bytes > uint64(limit) }, func(*Mapping) string { return "is larger than the limit" }))
+	rep.Findings = findings.Observed().WorstFirst()
 	return rep, opts.Only.check(rep)
 }
 
@@ -122,9 +122,9 @@ func parseNUMAMaps(text string) map[uintptr]map[numa.Node]int64 {
 	return all
 }
 
-// kernelFindings finds out by trying whether verbs takes read-only shared
+// kernelFinding finds out by trying whether verbs takes read-only shared
 // memory here, and goes by the kernel's version if it cannot try.
-func kernelFindings(buffers []*Mapping, card string, sent bool) report.Findings {
+func kernelFinding(buffers []*Mapping, card string, sent bool) report.Finding {
 	f, kernel := oldKernelFinding(report.Warning), proc.Kernel()
 	switch err := trial.Page(func() (*trial.Registrar, error) { return trial.Verbs(card) }, access.ReadOnly); {
 	case errors.Is(err, unix.EFAULT):
@@ -136,7 +136,7 @@ func kernelFindings(buffers []*Mapping, card string, sent bool) report.Findings 
 		f.Title = "This kernel probably refuses read-only shared mappings even for reading"
 		f.Observed = []string{fmt.Sprintf("The kernel is Linux %s. A trial was not possible: %v.", kernel, err)}
 	default:
-		return nil
+		return report.Finding{}
 	}
 	return about(buffers, f, readOnlyShared, func(*Mapping) string { return "is shared and read-only" })
 }
