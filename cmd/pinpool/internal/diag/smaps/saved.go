@@ -49,10 +49,7 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 		return nil, nil, err
 	}
 	if r.backwards != 0 || len(r.dumps) > 1 {
-		// Headings tell the processes apart, unless the log's prefixes do it better.
-		if keyed, err := readDumps(text, findWriterKey(r.logged)); err == nil && (r.backwards != 0 || len(keyed.dumps) < len(r.dumps)) {
-			r = keyed
-		}
+		r = r.byWriter(text)
 	}
 	taken := map[string]bool{"": true}
 	for _, d := range r.dumps {
@@ -64,6 +61,17 @@ func ReadSaved(in io.Reader) (dumps []*Dump, notices []string, err error) {
 		slices.SortStableFunc(d.Mappings, func(a, b *Mapping) int { return cmp.Compare(a.Start, b.Start) })
 	}
 	return r.dumps, r.notices(), nil
+}
+
+// byWriter reads text anew if the log's prefixes tell the processes apart better
+// than its headings did. Otherwise it returns r.
+func (r *reader) byWriter(text string) *reader {
+	if key := findWriterKey(r.logged); len(key) > 0 {
+		if keyed, err := readDumps(text, key); err == nil && (r.backwards != 0 || len(keyed.dumps) < len(r.dumps)) {
+			return keyed
+		}
+	}
+	return r
 }
 
 // A launcher tears a line now and then, where its buffer ends. A log with fewer
