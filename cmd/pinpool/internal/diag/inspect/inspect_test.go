@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,8 +12,13 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/proc"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/report"
 	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/smaps"
+	"github.com/pinpool/pinpool/cmd/pinpool/internal/diag/trial"
 	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/numa"
 )
@@ -222,6 +228,22 @@ func TestDistance(t *testing.T) {
 		}
 		if got := summary(distanceFindings(buffer, []destination{network})); got != want {
 			t.Errorf("with %s open: got %q, want %q", open, got, want)
+		}
+	}
+}
+
+// The kind of an error decides the finding, whatever its words.
+func TestOnlyAFaultIsBlamedOnTheKernel(t *testing.T) {
+	for err, want := range map[error]string{
+		fmt.Errorf("ibv_reg_mr: %w", unix.EFAULT): "problem kernel-refuses-read-only",
+		unix.ENOMEM:                     "",
+		errors.New(unix.EFAULT.Error()): "",
+	} {
+		rep := FileReport{Ways: make([]Way, len(ways))}
+		rep.Ways[slices.Index(ways, anonymous)].Trials = []Trial{{Registrar: trial.VerbsName}}
+		rep.Ways[slices.Index(ways, sharedReadOnly)].Trials = []Trial{{Registrar: trial.VerbsName, err: err}}
+		if got := summary(rep.conclude(access.SharedMemory, proc.Unlimited)); got != want {
+			t.Errorf("%v: got %q, want %q", err, got, want)
 		}
 	}
 }
