@@ -88,18 +88,27 @@ func (c *Cache[K]) Acquire(b []byte, flags access.Flags) (Handle[K], error) {
 	return c.miss(request{Region: Region{Range: r}, flags: flags, first: first})
 }
 
-// TryAcquire is [Cache.Acquire] for a caller that must not wait for the registrar,
-// such as one that holds a lock. It registers nothing, and reports whether it had a hit.
+// TryAcquire is [Cache.Acquire] for a caller that must not wait, such as one that
+// holds a lock. It calls no registrar, and reports whether it had a hit. It can miss
+// where Acquire would hit, above all after a change to any watched memory.
 func (c *Cache[K]) TryAcquire(b []byte, flags access.Flags) (Handle[K], bool) {
 	first := unsafe.SliceData(b)
-	if e := c.index.find(Range{uintptr(unsafe.Pointer(first)), uintptr(len(b))}, flags); e != nil &&
-		(e.memory.trusted() || e.memory == MemoryAnonymous && watcher.Sync() || c.serves(e, allocation{})) {
-		if ticket, ok := c.holds.Taker()(&e.holds, first); ok {
-			return Handle[K]{c, e, ticket}, true
-		}
-		c.settle(e)
+	e := c.index.find(Range{uintptr(unsafe.Pointer(first)), uintptr(len(b))}, flags)
+	if e == nil || !e.memory.trusted() && !e.unchanged() {
+		return Handle[K]{}, false
 	}
-	return Handle[K]{}, false
+	ticket, ok := c.holds.Taker()(&e.holds, first)
+	if !ok {
+		go c.settle(e) // it may deregister
+		return Handle[K]{}, false
+	}
+	return Handle[K]{c, e, ticket}, true
+}
+
+// unchanged reports whether e is host memory that is fresh if it is still open
+// afterwards. Unlike [Cache.check] it ends no entry, so it gives up at any news.
+func (e *entry[K]) unchanged() bool {
+	return e.memory != MemoryDevice && (!e.memory.watched() || watcher.Idle()) && e.anchor.intact(e.bytes())
 }
 
 // AcquireRegion is [Cache.Acquire] for device memory, and for host memory that

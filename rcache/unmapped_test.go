@@ -6,6 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/rcache"
+	"github.com/pinpool/pinpool/rcache/rcachetest"
 )
 
 func TestUnmappedTellsAGoneBufferFromAStaleOne(t *testing.T) {
@@ -87,4 +89,24 @@ func TestTryAcquireServesOnlyFreshHits(t *testing.T) {
 	remap(t, b, rw, anon, -1, 0)
 	equal(t, "a hit after the pages changed", hits(access.ReadOnly), false)
 	equal(t, "misses", c.Stats().Misses, 1)
+}
+
+func TestTryAcquireNeverCallsARegistrar(t *testing.T) {
+	needWatcher(t)
+	for name, memory := range map[string]func(testing.TB, int) []byte{"watched": mapAnon, "file": mapShared} {
+		t.Run(name, func(t *testing.T) {
+			r := &exiting{Registrar: rcachetest.New(rcachetest.Config{})}
+			c, b := newFixture(t, r, rcache.Config{}), memory(t, 1)
+			old := c.use(b, access.ReadOnly)
+			remap(t, b, rw, anon, -1, 0)
+
+			r.inDeregister.Store(1)
+			var hit bool
+			called := exits(t, func() { _, hit = c.TryAcquire(b, access.ReadOnly) })
+			r.inDeregister.Store(0)
+			equal(t, "called Deregister", called, false)
+			equal(t, "hit", hit, false)
+			equal(t, "old key reused", c.use(b, access.ReadOnly) == old, false)
+		})
+	}
 }

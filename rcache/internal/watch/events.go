@@ -53,6 +53,14 @@ func (w *Watcher) Sync() bool {
 	return quiet
 }
 
+// Idle reports whether the listener has heard of every change, including those
+// under way. It makes one system call, and neither waits nor tells.
+func (w *Watcher) Idle() bool {
+	s := w.source.Load()
+	// In the order of Sync.
+	return s == nil || s.quiet() && s.queue.turns.Load()%2 == 0 && s.queue.count.Load() == w.told.Load()
+}
+
 // Poll tells the listener of the changes that are in the queue. It makes no
 // system call if there are none.
 func (w *Watcher) Poll() {
