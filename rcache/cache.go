@@ -32,12 +32,12 @@ type Cache[K any] struct {
 	changed sync.Cond  // an entry has stopped registering or leaving
 	entries catalog[K] // every entry that is not gone
 	queues  queues[K]
-	holes   map[*entry[K]][]Range // what has been unmapped of watched entries that are still held
-	doomed  []*entry[K]           // leaving; the next unlock deregisters them
-	pending int                   // entries that are registering
-	leaving int                   // entries that are leaving
-	stats   Stats                 // all but Hits, Deregistrations and Entries
-	failure error                 // the first from Deregister
+	holes   map[*entry[K]]rangeSet // what has been unmapped of watched entries that are still held
+	doomed  []*entry[K]            // leaving; the next unlock deregisters them
+	pending int                    // entries that are registering
+	leaving int                    // entries that are leaving
+	stats   Stats                  // all but Hits, Deregistrations and Entries
+	failure error                  // the first from Deregister
 	closed  bool
 
 	deregistrations atomic.Uint64 // written under mu
@@ -60,7 +60,7 @@ func New[K any](r Registrar[K], cfg Config) (*Cache[K], error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Cache[K]{registrar: r, limits: l, holes: map[*entry[K]][]Range{}, stats: newStats()}
+	c := &Cache[K]{registrar: r, limits: l, holes: map[*entry[K]]rangeSet{}, stats: newStats()}
 	c.changed.L = &c.mu
 	c.holds.Init()
 	c.index.init()

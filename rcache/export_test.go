@@ -19,3 +19,13 @@ func (c *Cache[K]) Candidates(r Range) (n int) {
 
 // Tidy is one turn of the timer, which must have been started.
 func (c *Cache[K]) Tidy() { c.tidy() }
+
+// Holes counts the unmapped ranges that are remembered for held entries.
+func (c *Cache[K]) Holes() (n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, holes := range c.holes {
+		n += len(holes)
+	}
+	return n
+}

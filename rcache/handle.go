@@ -2,7 +2,6 @@ package rcache
 
 import (
 	"errors"
-	"slices"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/numa"
@@ -64,14 +63,15 @@ func (h *Handle[K]) Uncached() Reason {
 // Release; acquire again for one that is fresh.
 //
 // It errs on the safe side: any new change time of a file counts, and a write
-// system call gives one. For memory that cannot be cached it knows only of [Invalidate].
+// system call gives one; so does a watcher that is too busy to tell, while that lasts.
+// For memory that cannot be cached it knows only of [Invalidate].
 func (h *Handle[K]) Stale() bool {
 	c, e := h.cache, h.entry
 	if e == nil {
 		return true
 	}
-	if !e.memory.trusted() && e.anchor != nil {
-		c.check(e)
+	if !e.memory.trusted() && e.anchor != nil && !c.check(e) {
+		return true
 	}
 	if e.holds.IsOpen() {
 		return false
@@ -86,7 +86,8 @@ func (h *Handle[K]) Stale() bool {
 // a buffer that is gone from one that is only [Handle.Stale] and can be acquired
 // again: its pages were discarded, its file was written, or a neighbour went.
 //
-// It makes system calls, so ask Stale first. An empty handle gives false.
+// It makes system calls, so ask Stale first. An empty handle gives false. Of memory
+// that cannot be cached it knows only whether something is mapped there now.
 func (h *Handle[K]) Unmapped(b []byte) bool {
 	c, e, r := h.cache, h.entry, RangeOf(b)
 	if e == nil || e.memory == MemoryDevice {
@@ -103,7 +104,7 @@ func (h *Handle[K]) Unmapped(b []byte) bool {
 	watcher.Sync()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return slices.ContainsFunc(c.holes[e], r.overlaps)
+	return c.holes[e].overlaps(r)
 }
 
 // Release gives the registration back and empties h. If the entry is stale or

@@ -2,6 +2,8 @@ package rcache
 
 import (
 	"fmt"
+	"slices"
+	"sort"
 
 	"github.com/pinpool/pinpool/internal/goheap"
 )
@@ -35,19 +37,6 @@ func (r Range) clip(o Range) Range { return between(max(r.Addr, o.Addr), min(r.E
 
 func (r Range) overlaps(o Range) bool { return r.Addr < o.End() && o.Addr < r.End() }
 
-// mergeInto adds r to a set of ranges that do not overlap.
-func (r Range) mergeInto(set []Range) []Range {
-	rest := set[:0]
-	for _, o := range set {
-		if r.overlaps(o) {
-			r = r.union(o)
-		} else {
-			rest = append(rest, o)
-		}
-	}
-	return append(rest, r)
-}
-
 func (r Range) round(pageSize uintptr) Range {
 	return between(r.Addr&^(pageSize-1), (r.End()+pageSize-1)&^(pageSize-1))
 }
@@ -60,6 +49,29 @@ func (r Range) validate() error {
 		return fmt.Errorf("%w: %v runs past the end of the address space", ErrInvalid, r)
 	}
 	return nil
+}
+
+// A rangeSet is ranges in ascending order, with a gap between each two.
+type rangeSet []Range
+
+// reaching returns the index of the first range that ends at addr or later.
+func (s rangeSet) reaching(addr uintptr) int {
+	return sort.Search(len(s), func(i int) bool { return s[i].End() >= addr })
+}
+
+// with returns s and r together. It reuses s.
+func (s rangeSet) with(r Range) rangeSet {
+	from := s.reaching(r.Addr)
+	to := from
+	for ; to < len(s) && s[to].Addr <= r.End(); to++ {
+		r = r.union(s[to])
+	}
+	return slices.Replace(s, from, to, r)
+}
+
+func (s rangeSet) overlaps(r Range) bool {
+	i := s.reaching(r.Addr + 1)
+	return i < len(s) && s[i].overlaps(r)
 }
 
 // A Device names the owner of device memory. Whoever makes the regions chooses

@@ -25,7 +25,7 @@ func (c *Cache[K]) end(r Range, why change) {
 		c.invalidate(entries...)
 		for _, e := range entries {
 			if why == unmapped && e.state < leaving {
-				c.holes[e] = r.clip(e.bytes()).mergeInto(c.holes[e])
+				c.holes[e] = c.holes[e].with(r.clip(e.bytes()))
 			}
 		}
 	}

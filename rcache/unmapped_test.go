@@ -1,6 +1,7 @@
 package rcache_test
 
 import (
+	"math/rand/v2"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -109,4 +110,23 @@ func TestTryAcquireNeverCallsARegistrar(t *testing.T) {
 			equal(t, "old key reused", c.use(b, access.ReadOnly) == old, false)
 		})
 	}
+}
+
+func TestHolesOfAHeldEntryJoin(t *testing.T) {
+	needWatcher(t)
+	const n = 64
+	c, _ := newDefault(t)
+	b := mapAnon(t, n)
+	h := c.hold(b, access.ReadOnly)
+	var replaced [n]bool
+	for _, i := range rand.New(rand.NewPCG(1, 2)).Perm(n) {
+		remap(t, pages(b, i, i+1), rw, anon, -1, 0)
+		replaced[i] = true
+		for j, want := range replaced {
+			equal(t, "Unmapped", h.Unmapped(pages(b, j, j+1)), want)
+		}
+	}
+	equal(t, "holes", c.Holes(), 1)
+	h.Release()
+	equal(t, "holes after Release", c.Holes(), 0)
 }
