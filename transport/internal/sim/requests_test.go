@@ -90,7 +90,8 @@ func (q *request) start() {
 	} else if q.oneIn(8) && b.binding != nil && q.run != nil && q.run.err == nil {
 		b.unmapped = true
 	}
-	q.startWith(func() (transport.Request, error) { return q.Request, q.Start() })
+	start := pick(&q.scheduler, q.Start, func() error { return transport.StartAll([]transport.Request{q.Request}) })
+	q.startWith(func() (transport.Request, error) { return q.Request, start() })
 }
 
 // observe takes a result for r, unless another goroutine has been first.

@@ -64,6 +64,6 @@ func (tr *Transport) run(t *testing.T, groups ...[]test) {
 
 // Conform checks what package transport promises while both ends behave.
 func (tr *Transport) Conform(t *testing.T) {
-	tr.run(t, messageTests, bufferTests, probeTests, requestTests, rebindTests, limitTests, creditTests,
-		closeTests, panicTests, listenerTests, costTests)
+	tr.run(t, messageTests, bufferTests, probeTests, requestTests, batchTests, rebindTests, limitTests,
+		creditTests, closeTests, panicTests, listenerTests, costTests)
 }
