@@ -39,7 +39,7 @@ NODE is the NUMA node of the send buffer, then that of the receive buffer.`,
 			return err
 		},
 	}
-	cmd.AddCommand(newSendCommand(flags), newCacheCommand(), newPoolCommand())
+	cmd.AddCommand(newSendCommand(flags), newServiceCommand(), newCacheCommand(), newPoolCommand())
 	flags.register(cmd, time.Second)
 	return cmd
 }

@@ -79,6 +79,17 @@ func TestBenchExplainsAFallback(t *testing.T) {
 	diagnose(t, cmd).mentions(t, 0, "pipelined *", "* anon: ", "process_vm_readv", "mapped")
 }
 
+func TestBenchService(t *testing.T) {
+	cmd := benchCommand(t, unconfined, "service --json --time 10ms --clients 1,3 --size 128,40001")
+	for _, r := range benchResults[bench.ServiceResult](t, cmd, 8) {
+		if r.CallsPerSecond <= 0 || r.MedianNS <= 0 || r.P99NS < r.MedianNS {
+			t.Errorf("%+v", r)
+		}
+	}
+	cmd = benchCommand(t, unconfined, "service --time 1ns --clients 2")
+	diagnose(t, cmd).mentions(t, 0, "CALLS/S MEDIAN P99", "unix 2 128 B", "shm 2 128 B", "calls x")
+}
+
 func TestBenchCacheAndPool(t *testing.T) {
 	cmd := benchCommand(t, unconfined, "cache --quick --json --memory heap --regions 50 --threads 2")
 	for _, r := range benchResults[bench.CacheResult](t, cmd, 1) {
@@ -106,6 +117,10 @@ func TestBenchRefusesBadFlags(t *testing.T) {
 		"send --transport verbs --push":           "only the shm transport",
 		"send --listen localhost:0":               "need --transport verbs",
 		"--plot chart.png":                        "ends in .svg",
+		"service --clients 0":                     "cannot run 0 clients",
+		"service --size 7":                        "cannot make calls of 7 B",
+		"service --time 0":                        "a time above zero",
+		"service --transport verbs":               `unknown transport "verbs"`,
 		"cache --memory stack":                    `unknown memory "stack"`,
 		"cache --memory=":                         "nothing to measure",
 		"pool --sizes=":                           "nothing to measure",
