@@ -48,7 +48,7 @@ func greeted(t *testing.T, speak func(peer *net.UnixConn)) (link.Link, error) {
 	if err := ends[1].CloseWrite(); err != nil {
 		t.Fatal(err)
 	}
-	l, _, err := shakeHands(ends[0], Config{}, engine.Config{}.Limits(), "", handshake.Listening)
+	l, _, err := Config{}.setup(t.Context(), newSocket(ends[0], ""), handshake.Listening, engine.Config{}.Limits())
 	if err == nil {
 		t.Cleanup(func() {
 			l.Stop()

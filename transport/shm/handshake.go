@@ -22,18 +22,10 @@ import (
 // zero with CopyOnly. A hello without Extra, and without a region, turns the peer away.
 const extraSize = 8 + len(secret{})
 
-func (cfg Config) setup(path string, role handshake.Role) handshake.Setup {
-	return func(_ context.Context, conn net.Conn, ours engine.Limits) (link.Link, engine.Limits, error) {
-		return shakeHands(conn.(guardedConn).UnixConn, cfg, ours, path, role)
-	}
-}
-
-func shakeHands(conn *net.UnixConn, cfg Config, limits engine.Limits, path string, role handshake.Role) (_ link.Link, theirs engine.Limits, err error) {
-	l := &shmLink{secret: new(secret)}
-	if l.socket, err = newSocket(conn); err != nil {
-		return nil, theirs, err
-	}
-	if l.identity, err = identify(l.socket, path); err != nil {
+// setup is a handshake.Setup.
+func (cfg Config) setup(_ context.Context, conn net.Conn, role handshake.Role, limits engine.Limits) (_ link.Link, theirs engine.Limits, err error) {
+	l := &shmLink{socket: conn.(*socket), secret: new(secret)}
+	if l.identity, err = identify(l.socket); err != nil {
 		return nil, theirs, err
 	}
 	ours := handshake.Hello{Magic: handshake.SharedMemory, Terms: handshake.Terms{Limits: limits}}
@@ -52,7 +44,7 @@ func shakeHands(conn *net.UnixConn, cfg Config, limits engine.Limits, path strin
 	return l, theirs, nil
 }
 
-func identify(s *socket, path string) (link.Peer, error) {
+func identify(s *socket) (link.Peer, error) {
 	var cred *unix.Ucred
 	var err error
 	if closed := s.raw.Control(func(fd uintptr) {
@@ -60,7 +52,7 @@ func identify(s *socket, path string) (link.Peer, error) {
 	}); closed != nil || err != nil {
 		return link.Peer{}, fmt.Errorf("shm: asking who the peer is: %w", errors.Join(closed, err))
 	}
-	peer := link.Peer{Addr: path, PID: int(cred.Pid), UID: int(cred.Uid), GID: int(cred.Gid)}
+	peer := link.Peer{Addr: s.path, PID: int(cred.Pid), UID: int(cred.Uid), GID: int(cred.Gid)}
 	if peer.PID == 0 {
 		peer.PID = -1
 	}

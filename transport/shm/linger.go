@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"net"
 	"runtime"
 	"time"
 
@@ -38,22 +37,15 @@ func guardClose(closeIt func()) {
 // closeForeign closes a descriptor that came from the peer.
 func closeForeign(fd int) { guardClose(func() { _ = unix.Close(fd) }) }
 
-// closeSocket closes a socket that the peer has sent to. A duplicate makes the
+// Close closes a socket that the peer has sent to. A duplicate makes the
 // last close happen here, and not on a goroutine that was still using it.
-func closeSocket(conn *net.UnixConn) (err error) {
+func (s *socket) Close() (err error) {
 	last := noFD
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { last, _ = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
-	}
+	_ = s.raw.Control(func(fd uintptr) { last, _ = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
 	guardClose(func() {
-		if err = conn.Close(); last != noFD {
+		if err = s.UnixConn.Close(); last != noFD {
 			_ = unix.Close(last)
 		}
 	})
 	return err
 }
-
-// guardedConn is a socket as package handshake gets it, which closes it if the handshake fails.
-type guardedConn struct{ *net.UnixConn }
-
-func (c guardedConn) Close() error { return closeSocket(c.UnixConn) }

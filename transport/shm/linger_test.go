@@ -33,13 +33,9 @@ func passLingerer(t *testing.T, to *net.UnixConn) {
 }
 
 func TestLingeringDescriptorHoldsNothingUp(t *testing.T) {
-	for name, dispose := range map[string]func(*net.UnixConn) error{
-		"left in the queue": closeSocket,
-		"received": func(conn *net.UnixConn) error {
-			s, err := newSocket(conn)
-			if err != nil {
-				return err
-			}
+	for name, dispose := range map[string]func(*socket) error{
+		"left in the queue": (*socket).Close,
+		"received": func(s *socket) error {
 			p, err := s.await()
 			p.close()
 			return err
@@ -49,7 +45,7 @@ func TestLingeringDescriptorHoldsNothingUp(t *testing.T) {
 			ends := socketPair(t)
 			passLingerer(t, ends[0])
 			done := make(chan error, 1)
-			go func() { done <- dispose(ends[1]) }()
+			go func() { done <- dispose(newSocket(ends[1], "")) }()
 			select {
 			case err := <-done:
 				if err != nil {

@@ -84,7 +84,7 @@ func (l *shmLink) Stop() {
 func (l *shmLink) Close() error {
 	l.unwatch()
 	// This waits until Sleep has left the socket, so no packet is handled from here on.
-	err := closeSocket(l.socket.conn)
+	err := l.socket.Close()
 	l.imports.close()
 	if l.files != nil {
 		err = errors.Join(err, l.files.leave(l.exports))

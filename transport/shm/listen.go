@@ -55,7 +55,7 @@ func (l listener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return guardedConn{conn}, nil
+	return newSocket(conn, l.path), nil
 }
 
 // Close leaves a socket that has taken this one's place.

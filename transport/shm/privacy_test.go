@@ -19,8 +19,7 @@ import (
 
 func TestCopyOnlyShowsNothingButMessages(t *testing.T) {
 	f := copyOnly.Fixture(t)
-	s, err := newSocket(f.Socket(f.Listen(transport.Config{})).(*net.UnixConn))
-	f.Must(err)
+	s := newSocket(f.Socket(f.Listen(transport.Config{})).(*net.UnixConn), "")
 	p, err := s.await()
 	f.Must(err)
 	p.close()

@@ -26,7 +26,7 @@ type rogue struct {
 
 func newRogue(f *tt.Fixture, cfg Config) rogue {
 	listener := f.Listen(transport.Config{})
-	l, _, err := shakeHands(f.Socket(listener).(*net.UnixConn), cfg, engine.Config{}.Limits(), "", handshake.Dialling)
+	l, _, err := cfg.setup(f.Ctx, newSocket(f.Socket(listener).(*net.UnixConn), ""), handshake.Dialling, engine.Config{}.Limits())
 	f.Must(err)
 	f.Cleanup(func() {
 		l.Stop()
@@ -79,7 +79,7 @@ func sendPacket(socket *net.UnixConn, data []byte, fds ...int) bool {
 }
 
 func (r rogue) packet(data []byte, fds ...int) bool {
-	return sendPacket(r.link.socket.conn, data, fds...)
+	return sendPacket(r.link.socket.UnixConn, data, fds...)
 }
 
 func segmentPacket(id, size uint64, writable byte) []byte {

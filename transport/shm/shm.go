@@ -78,7 +78,7 @@ func Listen(path string, cfg Config) (*transport.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return (*transport.Listener)(handshake.Listen(sockets, engine.Config(cfg.Config), cfg.setup(path, handshake.Listening))), nil
+	return (*transport.Listener)(handshake.Listen(sockets, engine.Config(cfg.Config), cfg.setup)), nil
 }
 
 // Dial connects to the listener at path. ctx bounds only the connecting.
@@ -86,26 +86,27 @@ func Dial(ctx context.Context, path string, cfg Config) (*transport.Conn, error)
 	if err := cfg.check(path); err != nil {
 		return nil, err
 	}
-	ctx, cancel := handshake.WithDeadline(ctx, engine.Config(cfg.Config))
-	defer cancel()
-	conn, err := new(net.Dialer).DialContext(ctx, network, path)
-	// The listener's queue is full, and a Unix socket has no event for room in it.
-	for pause := time.Millisecond; errors.Is(err, syscall.EAGAIN); pause = min(2*pause, 100*time.Millisecond) {
+	dial := func(ctx context.Context) (net.Conn, error) { return dialSocket(ctx, path) }
+	c, err := handshake.Dial(ctx, dial, engine.Config(cfg.Config), cfg.setup)
+	return (*transport.Conn)(c), err
+}
+
+func dialSocket(ctx context.Context, path string) (net.Conn, error) {
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		switch conn, err := new(net.Dialer).DialContext(ctx, network, path); {
+		case err == nil:
+			return newSocket(conn.(*net.UnixConn), path), nil
+		case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ECONNREFUSED):
+			return nil, fmt.Errorf("shm: %w; nobody listens there, so check the path and start the listener first", err)
+		case errors.Is(err, syscall.EACCES):
+			return nil, fmt.Errorf("%w: %w; run as the listener's user, or set AllowOtherUsers at both ends", link.ErrRejected, err)
+		case !errors.Is(err, syscall.EAGAIN):
+			return nil, fmt.Errorf("shm: %w", err)
+		}
+		// The listener's queue is full, and a Unix socket has no event for room in it.
 		select {
 		case <-time.After(pause):
-			conn, err = new(net.Dialer).DialContext(ctx, network, path)
 		case <-ctx.Done():
-			return nil, handshake.Ended(ctx)
 		}
 	}
-	switch {
-	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ECONNREFUSED):
-		return nil, fmt.Errorf("shm: %w; nobody listens there, so check the path and start the listener first", err)
-	case errors.Is(err, syscall.EACCES):
-		return nil, fmt.Errorf("%w: %w; run as the listener's user, or set AllowOtherUsers at both ends", link.ErrRejected, err)
-	case err != nil:
-		return nil, fmt.Errorf("shm: %w", err)
-	}
-	c, err := handshake.Connect(ctx, guardedConn{conn.(*net.UnixConn)}, engine.Config(cfg.Config), cfg.setup(path, handshake.Dialling))
-	return (*transport.Conn)(c), err
 }

@@ -34,10 +34,11 @@ type packet struct {
 	lostFD bool
 }
 
-// socket is the Unix socket beside the rings. No method blocks, and none on the
-// way of a wake-up allocates.
+// socket is the Unix socket beside the rings. Of its own methods only await blocks,
+// and none on the way of a wake-up allocates.
 type socket struct {
-	conn *net.UnixConn
+	*net.UnixConn
+	path string // of the listener
 	raw  syscall.RawConn
 
 	// These are fields because making a closure for each call would allocate.
@@ -57,12 +58,9 @@ type socket struct {
 	}
 }
 
-func newSocket(conn *net.UnixConn) (*socket, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	s := &socket{conn: conn, raw: raw}
+func newSocket(conn *net.UnixConn, path string) *socket {
+	s := &socket{UnixConn: conn, path: path}
+	s.raw, _ = conn.SyscallConn() // it fails only for a nil conn
 	s.vector.Base = &s.data[0]
 	s.vector.SetLen(len(s.data))
 	s.header.Iov = &s.vector
@@ -77,7 +75,7 @@ func newSocket(conn *net.UnixConn) (*socket, error) {
 		s.poll[0] = unix.PollFd{Fd: int32(fd), Events: unix.POLLRDHUP}
 		_, _ = unix.Poll(s.poll[:], 0)
 	}
-	return s, nil
+	return s
 }
 
 const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
@@ -128,7 +126,7 @@ func (s *socket) post(data []byte) {
 
 func (s *socket) sendBacklog(next []byte) {
 	for next != nil {
-		if _, err := s.conn.Write(next); err != nil {
+		if _, err := s.Write(next); err != nil {
 			return
 		}
 		s.mu.Lock()

@@ -1,14 +1,12 @@
 package verbs
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
 
-	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/refusal"
@@ -58,39 +56,6 @@ const flagTableSize = link.Tickets / 8
 
 func (t *flagTable) bytes() []byte { return (*[flagTableSize]byte)(unsafe.Pointer(t))[:] }
 
-// newLink makes a link that can take depth frames, but is not connected yet.
-// It takes over the caller's use of a.
-func newLink(a *adapter, socket net.Conn, port, depth int) (*queueLink, error) {
-	l := &queueLink{adapter: a, socket: socket, unguard: func() {}, flags: new(flagTable)}
-	if err := l.allocate(port, depth); err != nil {
-		return nil, errors.Join(err, l.Close())
-	}
-	return l, nil
-}
-
-func (l *queueLink) allocate(port, depth int) (err error) {
-	receives, sends := depth+controlSlots, min(depth/2, sendQueueDepth)
-	if l.memory, err = l.adapter.frames.Alloc((receives+sends)*slotSize + flagTableSize); err != nil {
-		return fmt.Errorf("verbs: allocating a connection's buffers: %w", err)
-	}
-	if l.flagsKey, err = l.adapter.device.Cache().Acquire(l.flags.bytes(), access.RemoteRead); err != nil {
-		return fmt.Errorf("verbs: registering a connection's flags: %w", err)
-	}
-	l.queue, err = l.adapter.newQueue(ibv.QueueConfig{
-		Port: port, Sends: sendQueueDepth, Receives: receives, MaxInline: wantInline,
-	})
-	if err != nil {
-		return err
-	}
-	memory := l.memory.Bytes()
-	l.reads = reader{flags: memory[len(memory)-flagTableSize:], window: newWindow(readWindow)}
-	l.out = outbox{slots: memory[receives*slotSize:], window: newWindow(sends), maxInline: l.queue.MaxInline()}
-	l.in = newInbox(memory, depth)
-	l.repost()
-	l.in.owed = 0 // the handshake grants the first credits
-	return l.err
-}
-
 // local names part of l.memory in a work request.
 func (l *queueLink) local(b []byte) ibv.Local {
 	return ibv.Local{Addr: rcache.RangeOf(b).Addr, Len: uint32(len(b)), Key: l.memory.MR().LKey()}
@@ -98,6 +63,7 @@ func (l *queueLink) local(b []byte) ibv.Local {
 
 // startWatching makes the socket the sign of life of both processes.
 func (l *queueLink) startWatching() {
+	l.unguard = func() {}
 	if raw, err := l.socket.(syscall.Conn).SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { l.unguard = ibv.CloseOnFork(fd) }) // a closed socket needs no guard
 	}

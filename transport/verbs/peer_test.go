@@ -35,7 +35,7 @@ func socketPair(t *testing.T) (dialled, accepted net.Conn) {
 // bareLink returns a link that no engine drives, so that a test decides when it takes a step.
 func bareLink(t *testing.T, socket net.Conn, role handshake.Role) *queueLink {
 	cfg, _ := Config{}.checked()
-	l, _, err := cfg.setup(role)(t.Context(), socket, engine.Config{}.Limits())
+	l, _, err := cfg.setup(t.Context(), socket, role, engine.Config{}.Limits())
 	if err != nil {
 		t.Error(err)
 		return nil
@@ -233,7 +233,8 @@ func TestBadPeerEndsOnlyItsOwnConnection(t *testing.T) {
 		transport.ErrPeerLost: func(socket net.Conn) { _ = socket.Close() },
 	} {
 		socket := connect()
-		bad, err := handshake.Connect(t.Context(), socket, engine.Config{}, cfg.setup(handshake.Dialling))
+		dialled := func(context.Context) (net.Conn, error) { return socket, nil }
+		bad, err := handshake.Dial(t.Context(), dialled, engine.Config{}, cfg.setup)
 		check(t, err)
 		victim := accept(t, l)
 		misbehave(socket)

@@ -17,11 +17,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
-	"os"
 	"time"
 
-	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/internal/engine"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
@@ -57,16 +54,16 @@ func Listen(address string, cfg Config) (*transport.Listener, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("verbs: %w", err), a.release())
 	}
-	return (*transport.Listener)(handshake.Listen(holding{sockets, a}, engine.Config(cfg.Config), cfg.setup(handshake.Listening))), nil
+	return (*transport.Listener)(handshake.Listen(listener{sockets, a}, engine.Config(cfg.Config), cfg.setup)), nil
 }
 
-// holding keeps a listener's device open, and so its cache warm, between connections.
-type holding struct {
+// listener keeps its device open, and so its cache warm, between connections.
+type listener struct {
 	net.Listener
 	adapter *adapter
 }
 
-func (h holding) Close() error { return errors.Join(h.Listener.Close(), h.adapter.release()) }
+func (l listener) Close() error { return errors.Join(l.Listener.Close(), l.adapter.release()) }
 
 // Dial connects to a listener. ctx bounds only the connecting.
 //
@@ -83,54 +80,13 @@ func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, err
 	if _, err := cfg.ports(); err != nil {
 		return nil, err
 	}
-	socket, err := (&net.Dialer{KeepAliveConfig: keepAlive}).DialContext(ctx, "tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("verbs: %w", err)
+	dial := func(ctx context.Context) (net.Conn, error) {
+		socket, err := (&net.Dialer{KeepAliveConfig: keepAlive}).DialContext(ctx, "tcp", address)
+		if err != nil {
+			return nil, fmt.Errorf("verbs: %w", err)
+		}
+		return socket, nil
 	}
-	c, err := handshake.Connect(ctx, socket, engine.Config(cfg.Config), cfg.setup(handshake.Dialling))
+	c, err := handshake.Dial(ctx, dial, engine.Config(cfg.Config), cfg.setup)
 	return (*transport.Conn)(c), err
-}
-
-func (cfg Config) setup(role handshake.Role) handshake.Setup {
-	return func(ctx context.Context, socket net.Conn, ours engine.Limits) (link.Link, engine.Limits, error) {
-		hello := handshake.Hello{Magic: handshake.Verbs, Terms: handshake.Terms{Capabilities: handshake.Direct, Limits: ours}}
-		s, err := handshake.Authenticate(socket, role, hello, cfg.Secret)
-		if err != nil {
-			return nil, engine.Limits{}, err
-		}
-		if role == handshake.Listening && len(cfg.Secret) == 0 && !cfg.Insecure {
-			err = checkOwner(socket, os.Geteuid())
-		}
-		var l *queueLink
-		if err == nil {
-			l, err = cfg.connect(ctx, s, socket)
-		}
-		if err != nil {
-			s.Refuse(err)
-			return nil, engine.Limits{}, err
-		}
-		l.startWatching()
-		return l, s.Theirs.Limits, nil
-	}
-}
-
-// connect makes the link to an authenticated peer.
-func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.Conn) (*queueLink, error) {
-	var local netip.Addr
-	if addr, ok := socket.LocalAddr().(*net.TCPAddr); ok {
-		local = addr.AddrPort().Addr()
-	}
-	a, from, err := cfg.open(local)
-	if err != nil {
-		return nil, err
-	}
-	l, err := newLink(a, socket, from.port.Number, cfg.QueueDepth)
-	if err != nil {
-		return nil, err
-	}
-	l.forbid = cfg.Forbid | s.Theirs.Limits.Forbid
-	if err := l.join(ctx, s, from, cfg); err != nil {
-		return nil, errors.Join(err, l.Close())
-	}
-	return l, nil
 }

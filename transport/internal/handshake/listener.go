@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/pinpool/pinpool/transport/internal/engine"
-	"github.com/pinpool/pinpool/transport/internal/list"
 )
 
 // Listener is transport.Listener.
@@ -20,22 +19,15 @@ type Listener struct {
 
 	// slots has a token for each connection that was taken from sockets and
 	// not yet accepted.
-	slots  chan struct{}
-	ready  chan *engine.Conn
+	slots chan struct{}
+	// Handshakes that have stalled wait on makeRoom, oldest first, and give up on a token.
+	makeRoom chan struct{}
+	ready    chan *engine.Conn
+
 	ctx    context.Context // ends with Close
 	cancel context.CancelFunc
 	once   sync.Once
 	tasks  sync.WaitGroup
-
-	mu       sync.Mutex
-	attempts list.List[attempt] // guarded by mu; oldest first
-}
-
-// attempt is a handshake in progress.
-type attempt struct {
-	node  list.Node[attempt]
-	began time.Time
-	abort context.CancelCauseFunc
 }
 
 var errCrowdedOut = errors.New("the peer stalled while others were waiting; raise Config.MaxHandshakes if it is only slow")
@@ -44,11 +36,12 @@ var errCrowdedOut = errors.New("the peer stalled while others were waiting; rais
 func Listen(sockets net.Listener, cfg engine.Config, setup Setup) *Listener {
 	cfg = cfg.WithDefaults()
 	l := &Listener{
-		sockets: sockets,
-		cfg:     cfg,
-		setup:   setup,
-		slots:   make(chan struct{}, cfg.MaxHandshakes),
-		ready:   make(chan *engine.Conn),
+		sockets:  sockets,
+		cfg:      cfg,
+		setup:    setup,
+		slots:    make(chan struct{}, cfg.MaxHandshakes),
+		makeRoom: make(chan struct{}),
+		ready:    make(chan *engine.Conn),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.tasks.Go(l.serve)
@@ -108,11 +101,11 @@ func (l *Listener) serve() {
 // takeSlot waits for room for one more handshake, and reports false after Close.
 func (l *Listener) takeSlot() bool {
 	for {
-		select {
-		case l.slots <- struct{}{}:
-			return true
-		default:
-			l.abortStalled()
+		if len(l.slots) == cap(l.slots) {
+			select {
+			case l.makeRoom <- struct{}{}:
+			default:
+			}
 		}
 		select {
 		case l.slots <- struct{}{}:
@@ -124,32 +117,9 @@ func (l *Listener) takeSlot() bool {
 	}
 }
 
-// abortStalled ends the oldest handshake if it has had a fair part of its time,
-// so that peers that stall cannot keep out those that would not.
-func (l *Listener) abortStalled() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if oldest := l.attempts.First(); oldest != nil && time.Since(oldest.began) > l.cfg.HandshakeTimeout/8 {
-		oldest.node.Unlink()
-		oldest.abort(errCrowdedOut)
-	}
-}
-
 func (l *Listener) admit(socket net.Conn) {
 	defer func() { <-l.slots }()
-	ctx, abort := context.WithCancelCause(l.ctx)
-	defer abort(nil)
-	a := &attempt{began: time.Now(), abort: abort}
-	a.node.Owner = a
-	l.mu.Lock()
-	l.attempts.Push(&a.node)
-	l.mu.Unlock()
-
-	c, err := Connect(ctx, socket, l.cfg, l.setup)
-
-	l.mu.Lock()
-	a.node.Unlink()
-	l.mu.Unlock()
+	c, err := l.shakeHands(socket)
 	if err != nil {
 		l.reject(err)
 		return
@@ -159,6 +129,23 @@ func (l *Listener) admit(socket net.Conn) {
 	case <-l.ctx.Done():
 		_ = c.Close()
 	}
+}
+
+// shakeHands makes room for another peer once it has had a fair part of its time,
+// so that peers that stall cannot keep out those that would not.
+func (l *Listener) shakeHands(socket net.Conn) (*engine.Conn, error) {
+	ctx, abort := context.WithCancelCause(l.ctx)
+	ctx, cancel := withDeadline(ctx, l.cfg)
+	defer cancel()
+	defer abort(nil)
+	defer time.AfterFunc(l.cfg.HandshakeTimeout/8, func() {
+		select {
+		case <-l.makeRoom:
+			abort(errCrowdedOut)
+		case <-ctx.Done():
+		}
+	}).Stop()
+	return connect(ctx, socket, Listening, l.cfg, l.setup)
 }
 
 func (l *Listener) reject(err error) {

@@ -30,15 +30,6 @@ const (
 	denial  byte = 255 // the proof was wrong; it has no MAC, which would help to guess the secret
 )
 
-// Role says which end of a socket this is.
-type Role uint8
-
-// The roles.
-const (
-	Dialling Role = iota
-	Listening
-)
-
 var errSecret = fmt.Errorf("%w: the two ends do not have the same Config.Secret", link.ErrRejected)
 
 // Session is one side of a handshake in which both have proved the secret.

@@ -4,18 +4,84 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
+	"os"
 
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/rcache"
+	"github.com/pinpool/pinpool/transport/internal/engine"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // firstPSN is random, so that late packets of an earlier connection with the
 // same numbers are unlikely to fit. Only tests change it.
 var firstPSN = func() uint32 { return rand.Uint32() & mask24 }
+
+// setup is a handshake.Setup.
+func (cfg Config) setup(ctx context.Context, socket net.Conn, role handshake.Role, ours engine.Limits) (_ link.Link, theirs engine.Limits, err error) {
+	hello := handshake.Hello{Magic: handshake.Verbs, Terms: handshake.Terms{Capabilities: handshake.Direct, Limits: ours}}
+	s, err := handshake.Authenticate(socket, role, hello, cfg.Secret)
+	if err != nil {
+		return nil, theirs, err
+	}
+	l, err := cfg.connect(ctx, s, socket, role)
+	if err != nil {
+		s.Refuse(err)
+		return nil, theirs, err
+	}
+	return l, s.Theirs.Limits, nil
+}
+
+// connect makes the link to a peer that has proved the secret, if there is one.
+func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.Conn, role handshake.Role) (*queueLink, error) {
+	if role == handshake.Listening && len(cfg.Secret) == 0 && !cfg.Insecure {
+		if err := checkOwner(socket, os.Geteuid()); err != nil {
+			return nil, err
+		}
+	}
+	a, from, err := cfg.open(socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr())
+	if err != nil {
+		return nil, err
+	}
+	l := &queueLink{adapter: a, socket: socket, forbid: cfg.Forbid | s.Theirs.Limits.Forbid, flags: new(flagTable)}
+	if err = l.allocate(from.port.Number, cfg.QueueDepth); err == nil {
+		err = l.join(ctx, s, from, cfg)
+	}
+	if err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	l.startWatching()
+	return l, nil
+}
+
+// allocate makes a queue pair that can take depth frames, but is not connected yet.
+func (l *queueLink) allocate(port, depth int) (err error) {
+	receives, sends := depth+controlSlots, min(depth/2, sendQueueDepth)
+	if l.memory, err = l.adapter.frames.Alloc((receives+sends)*slotSize + flagTableSize); err != nil {
+		return fmt.Errorf("verbs: allocating a connection's buffers: %w", err)
+	}
+	if l.flagsKey, err = l.adapter.device.Cache().Acquire(l.flags.bytes(), access.RemoteRead); err != nil {
+		return fmt.Errorf("verbs: registering a connection's flags: %w", err)
+	}
+	l.queue, err = l.adapter.newQueue(ibv.QueueConfig{
+		Port: port, Sends: sendQueueDepth, Receives: receives, MaxInline: wantInline,
+	})
+	if err != nil {
+		return err
+	}
+	memory := l.memory.Bytes()
+	l.reads = reader{flags: memory[len(memory)-flagTableSize:], window: newWindow(readWindow)}
+	l.out = outbox{slots: memory[receives*slotSize:], window: newWindow(sends), maxInline: l.queue.MaxInline()}
+	l.in = newInbox(memory, depth)
+	l.repost()
+	l.in.owed = 0 // the handshake grants the first credits
+	return l.err
+}
 
 // join trades endpoints with the peer, and connects the queue pair.
 func (l *queueLink) join(ctx context.Context, s *handshake.Session, from origin, cfg Config) error {

@@ -1,0 +1,73 @@
+package handshake
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/pinpool/pinpool/internal/errkind"
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/wait"
+)
+
+// Role says which end of a socket this is.
+type Role uint8
+
+// The roles.
+const (
+	Dialling Role = iota
+	Listening
+)
+
+// Setup makes a link over a fresh socket, beginning with a hello that has our
+// limits, and returns the peer's. The socket's deadline passes when ctx ends.
+// On success the link owns the socket; on failure this package closes it.
+type Setup func(ctx context.Context, socket net.Conn, role Role, ours engine.Limits) (link.Link, engine.Limits, error)
+
+// Dial makes a connection over the socket that dial returns. HandshakeTimeout
+// covers both steps. cfg has passed Check.
+func Dial(ctx context.Context, dial func(context.Context) (net.Conn, error), cfg engine.Config, setup Setup) (*engine.Conn, error) {
+	ctx, cancel := withDeadline(ctx, cfg)
+	defer cancel()
+	socket, err := dial(ctx)
+	if err == nil {
+		return connect(ctx, socket, Dialling, cfg, setup)
+	}
+	// A socket can notice the deadline a moment before its context does.
+	if deadline, _ := ctx.Deadline(); ctx.Err() != nil || time.Until(deadline) <= 0 {
+		<-ctx.Done()
+		err = fmt.Errorf("%w: %w", ended(ctx), err)
+	}
+	return nil, err
+}
+
+func withDeadline(ctx context.Context, cfg engine.Config) (context.Context, context.CancelFunc) {
+	timeout := cfg.WithDefaults().HandshakeTimeout
+	return context.WithTimeoutCause(ctx, timeout, errkind.New(
+		fmt.Sprintf("the peer did not finish it within %v; if it is only slow, raise Config.HandshakeTimeout", timeout),
+		context.DeadlineExceeded))
+}
+
+func ended(ctx context.Context) error {
+	return fmt.Errorf("transport: handshake: %w", context.Cause(ctx))
+}
+
+// connect makes a connection over a socket, which it takes over.
+func connect(ctx context.Context, socket net.Conn, role Role, cfg engine.Config, setup Setup) (*engine.Conn, error) {
+	stop := context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Unix(1, 0)) })
+	l, theirs, err := setup(ctx, socket, role, cfg.Limits())
+	switch inTime := stop(); {
+	case err != nil:
+		if _ = socket.Close(); !inTime {
+			err = ended(ctx)
+		}
+		return nil, err
+	case !inTime:
+		l.Stop()
+		return nil, errors.Join(ended(ctx), l.Close())
+	}
+	return engine.Open(l, cfg, theirs, wait.ThisProcess), nil
+}
