@@ -19,9 +19,10 @@ type Span struct {
 	Region  rcache.Region
 	// Owner is whatever else the backend knows about the allocation.
 	Owner Allocation
-	// If Ordered, each start of a request waits for the work that Stream has then.
-	Stream  uintptr
-	Ordered bool
+	// Each start of a request waits for Event unless that is 0, or if Ordered,
+	// for the work that Stream has then.
+	Stream, Event uintptr
+	Ordered       bool
 }
 
 // Allocation is the backend's record of the allocation that a Span lies in.
@@ -53,7 +54,7 @@ type Backend interface {
 // Staging orders one request after a stream, and copies its device memory
 // through pinned host memory. An error fails the request.
 type Staging interface {
-	// Begin marks the work that the span's stream has now, if it is Ordered.
+	// Begin marks the work that the span waits for, if any.
 	Begin() error
 	// Ready reports whether that work has ended. It is called in a tight loop.
 	Ready() (bool, error)
@@ -72,7 +73,8 @@ type Staging interface {
 // AllocationID tells an exported allocation from all others.
 type AllocationID struct{ Process, Serial uint64 }
 
-// Handle is a stretch of an exported allocation.
+// Handle is a stretch of an exported allocation. Its layout, and that of an
+// AllocationID, is part of the wire format.
 type Handle struct {
 	IPC         [64]byte
 	Device      [16]byte // the same in every process

@@ -16,29 +16,16 @@ func (m Memory) Span() link.Span {
 	if !m.valid() {
 		return link.Span{}
 	}
-	s := link.Span{Backend: backend{}, Region: m.region(), Owner: m.owner, Stream: uintptr(m.after.stream), Ordered: m.after.onStream}
-	if m.after.event != 0 {
-		s.Owner = afterEvent{m.owner, m.after.event}
+	return link.Span{
+		Backend: backend{}, Region: m.region(), Owner: m.owner,
+		Stream: uintptr(m.after.stream), Event: uintptr(m.after.event), Ordered: m.after.onStream,
 	}
-	return s
-}
-
-// afterEvent is the owner of a span that waits for an event.
-type afterEvent struct {
-	*allocation
-	event Event
 }
 
 // memoryOf undoes Span.
 func memoryOf(s *link.Span) Memory {
-	m := Memory{ptr: Ptr(s.Region.Addr), size: int(s.Region.Len), after: order{onStream: s.Ordered, stream: Stream(s.Stream)}}
-	switch owner := s.Owner.(type) {
-	case *allocation:
-		m.owner = owner
-	case afterEvent:
-		m.owner, m.after.event = owner.allocation, owner.event
-	}
-	return m
+	after := order{onStream: s.Ordered, stream: Stream(s.Stream), event: Event(s.Event)}
+	return Memory{owner: s.Owner.(*allocation), ptr: Ptr(s.Region.Addr), size: int(s.Region.Len), after: after}
 }
 
 // Export implements link.Backend.

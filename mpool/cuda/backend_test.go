@@ -37,6 +37,14 @@ func TestHandleBeyondItsAllocation(t *testing.T) {
 	check(t, holds(b, 7))
 }
 
+func TestSpanOfOrderedMemoryDoesNotAllocate(t *testing.T) {
+	m := alloc(t, newPool(t, cuda.PoolConfig{}), mib).AfterEvent(1)
+	var span link.Span
+	if n := testing.AllocsPerRun(10, func() { span = m.Span() }); n != 0 || span.Event != 1 {
+		t.Errorf("%v allocations for %+v", n, span)
+	}
+}
+
 func TestBackendKnowsItsOwnExports(t *testing.T) {
 	span := alloc(t, newPool(t, cuda.PoolConfig{}), mib).Span()
 	ours, theirs := must(span.Backend.Export(span)), startPeer(t, peerConfig{}).export(300)
