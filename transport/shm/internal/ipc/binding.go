@@ -1,8 +1,8 @@
 package ipc
 
 import (
-	"encoding/binary"
 	"errors"
+	"unsafe"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/link"
@@ -49,7 +49,7 @@ func (b *binding) Check() link.Freshness {
 var route = link.Route{Path: link.DeviceIPC}
 
 func (b *binding) Describe(dst []byte) ([]byte, link.Route) {
-	return appendHandle(dst, &b.handle), route
+	return append(dst, bytesOf(&b.handle)...), route
 }
 
 // Invite leaves all of a message to the sender, if both buffers are on one GPU.
@@ -60,7 +60,7 @@ func (b *binding) Invite(dst []byte, o link.Offer) (target []byte, from int) {
 	if source, err := parseHandle(o); err != nil || source.Device != b.handle.Device {
 		return dst, o.Len
 	}
-	return appendHandle(dst, &b.handle), 0
+	return append(dst, bytesOf(&b.handle)...), 0
 }
 
 func (b *binding) Finish(link.Path) {}
@@ -93,34 +93,16 @@ func (b *binding) Release() {
 	spareBindings.Put(b)
 }
 
-var wire = binary.LittleEndian
-
-const (
-	idSize     = 16
-	handleSize = len(link.Handle{}.IPC) + len(link.Handle{}.Device) + idSize + 16
-)
-
-func appendID(dst []byte, id link.AllocationID) []byte {
-	return wire.AppendUint64(wire.AppendUint64(dst, id.Process), id.Serial)
-}
-
-func parseID(b []byte) link.AllocationID {
-	return link.AllocationID{Process: wire.Uint64(b), Serial: wire.Uint64(b[8:])}
-}
-
-func appendHandle(dst []byte, h *link.Handle) []byte {
-	dst = appendID(append(append(dst, h.IPC[:]...), h.Device[:]...), h.Allocation)
-	return wire.AppendUint64(wire.AppendUint64(dst, uint64(h.Offset)), uint64(h.Len))
+// bytesOf is a handle or an id as it is sent. Neither has padding, and both ends are on one machine.
+func bytesOf[T link.Handle | link.AllocationID](p *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p))
 }
 
 func parseHandle(o link.Offer) (h link.Handle, err error) {
-	b := o.Descriptor
-	if len(b) != handleSize {
-		return h, link.Violation("a device handle of %d bytes", len(b))
+	if len(o.Descriptor) != len(bytesOf(&h)) {
+		return h, link.Violation("a device handle of %d bytes", len(o.Descriptor))
 	}
-	b = b[copy(h.IPC[:], b):]
-	b = b[copy(h.Device[:], b):]
-	h.Allocation, h.Offset, h.Len = parseID(b), int(wire.Uint64(b[idSize:])), int(wire.Uint64(b[idSize+8:]))
+	copy(bytesOf(&h), o.Descriptor)
 	if h.Len < o.Len {
 		return h, link.Violation("a device handle for %d bytes, with a message of %d", h.Len, o.Len)
 	}

@@ -66,8 +66,24 @@ func bind(t *testing.T, l *Lane, d *driver) link.Binding {
 
 func notify(t *testing.T, l *Lane, kind byte, id link.AllocationID) {
 	t.Helper()
-	if err := l.Notice(appendID([]byte{kind}, id)); err != nil {
+	if err := l.Notice(noticeOf(kind, id)); err != nil {
 		t.Fatal(err)
+	}
+}
+
+func TestHandleLayout(t *testing.T) {
+	h := link.Handle{IPC: [64]byte{1}, Device: [16]byte{2}, Allocation: link.AllocationID{Process: 3, Serial: 4}, Offset: 5, Len: 6}
+	want := [112]byte{0: 1, 64: 2, 80: 3, 88: 4, 96: 5, 104: 6}
+	if got := bytesOf(&h); !bytes.Equal(got, want[:]) {
+		t.Errorf("it is sent as %x", got)
+	}
+	parse := func() {
+		if got, err := parseHandle(link.Offer{Len: h.Len, Descriptor: want[:]}); got != h || err != nil {
+			t.Errorf("it is read as %+v, %v", got, err)
+		}
+	}
+	if n := testing.AllocsPerRun(10, parse); n != 0 {
+		t.Errorf("reading it allocates %v times", n)
 	}
 }
 
@@ -76,8 +92,8 @@ func TestLyingPeer(t *testing.T) {
 	b := bind(t, l, d)
 	for name, descriptor := range map[string][]byte{
 		"no handle":            nil,
-		"shorter than message": appendHandle(nil, &link.Handle{Allocation: theirs, Len: size - 1}),
-		"our own memory":       appendHandle(nil, &link.Handle{Allocation: ours, Len: size}),
+		"shorter than message": bytesOf(&link.Handle{Allocation: theirs, Len: size - 1}),
+		"our own memory":       bytesOf(&link.Handle{Allocation: ours, Len: size}),
 	} {
 		for _, write := range []bool{false, true} {
 			c := link.Copy{End: size, Write: write, Remote: link.Offer{Len: size, Path: link.DeviceIPC, Descriptor: descriptor}}
@@ -86,7 +102,7 @@ func TestLyingPeer(t *testing.T) {
 			}
 		}
 	}
-	for _, notice := range [][]byte{nil, {noticeFreeing}, appendID([]byte{9}, theirs)} {
+	for _, notice := range [][]byte{nil, {noticeFreeing}, noticeOf(9, theirs)} {
 		if err := l.Notice(notice); !errors.Is(err, link.ErrProtocol) {
 			t.Errorf("the notice %x gives %v", notice, err)
 		}
@@ -104,7 +120,7 @@ func TestAnswerFollowsTheClose(t *testing.T) {
 			t.Error("the answer came before the mapping was closed")
 		}
 		close(kernel)
-		if got := <-notices; !bytes.Equal(got, appendID([]byte{noticeClosed}, theirs)) {
+		if got := <-notices; !bytes.Equal(got, noticeOf(noticeClosed, theirs)) {
 			t.Errorf("the answer is %x", got)
 		}
 	})

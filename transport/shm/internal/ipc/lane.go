@@ -29,8 +29,11 @@ const (
 	noticeClosed
 )
 
+func noticeOf(kind byte, id link.AllocationID) []byte { return append([]byte{kind}, bytesOf(&id)...) }
+
 // Lane is one connection's lane. It calls no driver until it is given device memory.
 type Lane struct {
+	// SameProcess says that the peer is this process, whose memory needs no opening.
 	SameProcess bool
 	// Invites says that this end leaves the copies to the sender.
 	Invites bool
@@ -43,16 +46,11 @@ type Lane struct {
 	// mu guards the rest, since only a binding's methods run under the connection's lock.
 	mu      sync.Mutex
 	stopped bool
-	gpus    map[gpuID]gpu
+	gpus    map[rcache.Device]gpu
 	named   map[link.AllocationID]bool          // what the peer may have open
 	awaited map[link.AllocationID]chan struct{} // closed by the peer's answer
 	freed   []link.AllocationID                 // the peer's latest frees
 	overdue bool                                // the peer let a free wait in vain, and has not answered since
-}
-
-type gpuID struct {
-	backend link.Backend
-	device  rcache.Device
 }
 
 type gpu struct {
@@ -69,7 +67,7 @@ var errStopped = errors.New("shm: the connection has ended")
 
 // copier makes a GPU's copier when it is first needed.
 func (l *Lane) copier(s link.Span) (link.Copier, error) {
-	id := gpuID{s.Backend, s.Region.Device}
+	id := s.Region.Device
 	l.mu.Lock()
 	g, ok := l.gpus[id]
 	l.mu.Unlock()
@@ -86,7 +84,7 @@ func (l *Lane) copier(s link.Span) (link.Copier, error) {
 	stopped := l.stopped
 	if !late && !stopped {
 		if l.gpus == nil {
-			l.gpus, l.named, l.awaited = map[gpuID]gpu{}, map[link.AllocationID]bool{}, map[link.AllocationID]chan struct{}{}
+			l.gpus, l.named, l.awaited = map[rcache.Device]gpu{}, map[link.AllocationID]bool{}, map[link.AllocationID]chan struct{}{}
 		}
 		l.gpus[id] = g
 	}
@@ -126,7 +124,7 @@ func (l *Lane) freeing(id link.AllocationID) {
 	if !named {
 		return
 	}
-	if l.Notify(appendID([]byte{noticeFreeing}, id)); !wait {
+	if l.Notify(noticeOf(noticeFreeing, id)); !wait {
 		return
 	}
 	select {
@@ -141,10 +139,11 @@ func (l *Lane) freeing(id link.AllocationID) {
 
 // Notice takes a notice from the peer. It needs no lock, and may follow Stop.
 func (l *Lane) Notice(notice []byte) error {
-	if len(notice) != 1+idSize || notice[0] > noticeClosed {
+	var id link.AllocationID
+	if len(notice) != 1+len(bytesOf(&id)) || notice[0] > noticeClosed {
 		return link.Violation("a device notice of %d bytes", len(notice))
 	}
-	id := parseID(notice[1:])
+	copy(bytesOf(&id), notice[1:])
 	if notice[0] == noticeFreeing {
 		l.forget(id)
 		return nil
@@ -177,7 +176,7 @@ func (l *Lane) forget(id link.AllocationID) {
 		for _, closeIt := range closers {
 			closeIt()
 		}
-		l.Notify(appendID([]byte{noticeClosed}, id))
+		l.Notify(noticeOf(noticeClosed, id))
 	}
 	if len(closers) > 0 {
 		go finish()
