@@ -43,12 +43,12 @@ type socket struct {
 
 	// These are fields because making a closure for each call would allocate.
 	ringBell, pollHangUp func(fd uintptr)
-	poll                 [1]unix.PollFd
+	poll                 [1]unix.PollFd // guarded by the engine's lock
 
 	mu      sync.Mutex
 	backlog [][]byte // guarded by mu; while it has packets, a goroutine sends them
 
-	// The buffers of receive, whose callers take turns.
+	// The buffers of receive, which inbox.mu guards after the handshake.
 	header  unix.Msghdr
 	vector  unix.Iovec
 	data    [maxPacket]byte
@@ -108,15 +108,16 @@ func (s *socket) sendLocked(data []byte, fd int) (err error) {
 	return err
 }
 
-// post sends a packet now or later, in order with the others.
+// post sends a packet now or later, in order with the others. If it cannot, it stops
+// the socket, since dropping one would leave the peer with a wrong picture.
 func (s *socket) post(data []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !errors.Is(s.sendLocked(data, noFD), errSocketFull) {
+	if s.sendLocked(data, noFD) == nil {
 		return
 	}
 	if len(s.backlog) == maxBacklog {
-		s.stop() // dropping one would leave the peer with a wrong picture
+		s.stop()
 		return
 	}
 	if s.backlog = append(s.backlog, slices.Clone(data)); len(s.backlog) == 1 {
@@ -127,6 +128,7 @@ func (s *socket) post(data []byte) {
 func (s *socket) sendBacklog(next []byte) {
 	for next != nil {
 		if _, err := s.Write(next); err != nil {
+			s.stop()
 			return
 		}
 		s.mu.Lock()
