@@ -23,7 +23,11 @@ func (m *Memo[K]) Remember(what K, why error, life time.Duration) {
 
 // Recall returns the reason of a refusal that has not expired, if same recognises what was refused.
 func (m *Memo[K]) Recall(same func(K) bool) error {
-	if e := m.last.Load(); e != nil && time.Now().Before(e.until) && same(e.what) {
+	switch e := m.last.Load(); {
+	case e == nil:
+	case time.Now().After(e.until):
+		m.last.CompareAndSwap(e, nil) // so that later messages do not read the clock
+	case same(e.what):
 		return e.why
 	}
 	return nil

@@ -39,10 +39,10 @@ type place struct {
 type fileTable struct {
 	cache *rcache.Cache[place]
 
-	mu    sync.Mutex
+	mu    sync.Mutex // guards the rest
 	files map[mapfile.ID]*sharedFile
 	links map[*exports]struct{}
-	// unused holds the named files that have no entry. They linger, since a
+	// unused holds the named files that have no entry. They stay a while, since a
 	// write to a file ends its entries, and its next send would map it anew.
 	unused map[*sharedFile]*time.Timer
 }
@@ -50,26 +50,27 @@ type fileTable struct {
 // unlimited suits entries that pin nothing. A limit would let idle requests crowd out the others.
 var unlimited = rcache.Config{MaxBytes: math.MaxInt64 / 2, MaxEntries: math.MaxInt32}
 
-const lingerTime = time.Second
+// keepUnused is how long a file stays in fileTable.unused.
+const keepUnused = time.Second
 
-// process holds the table while any connection uses it, since the address
+// processFiles holds the table while any connection uses it, since the address
 // space is the process's.
-var process struct {
+var processFiles struct {
 	sync.Mutex
 	table *fileTable
 }
 
 func joinFileTable(ex *exports) (*fileTable, error) {
-	process.Lock()
-	defer process.Unlock()
-	t := process.table
+	processFiles.Lock()
+	defer processFiles.Unlock()
+	t := processFiles.table
 	if t == nil {
 		t = &fileTable{files: map[mapfile.ID]*sharedFile{}, links: map[*exports]struct{}{}, unused: map[*sharedFile]*time.Timer{}}
 		var err error
 		if t.cache, err = rcache.New(t, unlimited); err != nil {
 			return nil, err
 		}
-		process.table = t
+		processFiles.table = t
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -78,8 +79,8 @@ func joinFileTable(ex *exports) (*fileTable, error) {
 }
 
 func (t *fileTable) leave(ex *exports) error {
-	process.Lock()
-	defer process.Unlock()
+	processFiles.Lock()
+	defer processFiles.Unlock()
 	t.mu.Lock()
 	delete(t.links, ex)
 	last := len(t.links) == 0
@@ -87,7 +88,7 @@ func (t *fileTable) leave(ex *exports) error {
 	if !last {
 		return nil
 	}
-	process.table = nil
+	processFiles.table = nil
 	err := t.cache.Close()
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -191,7 +192,7 @@ func (t *fileTable) Deregister(p place) error {
 		t.drop(f)
 		return nil
 	}
-	t.unused[f] = time.AfterFunc(lingerTime, func() {
+	t.unused[f] = time.AfterFunc(keepUnused, func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		if t.unused[f] != nil {

@@ -12,8 +12,9 @@ import (
 
 // shmLink implements link.Link, link.Catcher and link.Lane.
 //
-// Lock order: the engine's lock, inbox.mu, imports.mu; and the engine's lock,
-// fileTable.mu, exports.mu, socket.mu.
+// Lock order: the engine's lock, inbox.mu, then imports.mu, the GPU lane's or socket.mu;
+// and the engine's lock, processFiles, fileTable.mu, exports.mu, socket.mu. The
+// engine's lock guards the ring, memory and the copiers.
 type shmLink struct {
 	ring
 	socket   *socket
@@ -21,7 +22,7 @@ type shmLink struct {
 	identity link.Peer
 	unwatch  func() // ends watchProcess
 
-	// The terms of the handshake.
+	// The terms of the handshake, which never change.
 	copyOnly   bool
 	allowPush  bool
 	forbid     link.Path // by either end

@@ -26,7 +26,9 @@ type adapter struct {
 	domain   ibv.Domain
 	maxReads int
 	frames   *rdma.Pool
-	gpu      gpuMemory
+
+	mu        sync.Mutex
+	gpuCaches map[link.Backend]*gpuCache // guarded by mu
 }
 
 type adapterKey struct {
@@ -45,7 +47,7 @@ func useAdapter(key adapterKey) (*adapter, error) {
 	defer adapters.Unlock()
 	a := adapters.open[key]
 	if a == nil {
-		a = &adapter{adapterKey: key, device: key.given}
+		a = &adapter{adapterKey: key, device: key.given, gpuCaches: map[link.Backend]*gpuCache{}}
 		if err := a.open(); err != nil {
 			return nil, errors.Join(err, a.close())
 		}
@@ -74,7 +76,6 @@ func (a *adapter) open() (err error) {
 	if a.maxReads = limits.MaxReads; a.maxReads < 1 {
 		return fmt.Errorf("verbs: %s has no RDMA reads; choose another with Config.DeviceName: %w", a.name, errors.ErrUnsupported)
 	}
-	a.gpu.domain, a.gpu.caches = a.domain, map[link.Backend]*gpuCache{}
 	return nil
 }
 
@@ -107,8 +108,10 @@ func (a *adapter) release() error {
 	return a.close()
 }
 
-func (a *adapter) close() error {
-	err := a.gpu.close()
+func (a *adapter) close() (err error) {
+	for _, c := range a.gpuCaches {
+		err = errors.Join(err, c.cache.Close())
+	}
 	if a.frames != nil {
 		err = errors.Join(err, a.frames.Close())
 	}

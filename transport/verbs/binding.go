@@ -71,7 +71,7 @@ func (a *adapter) register(b *link.Buffer, offset, size int, rights access.Flags
 		if effort == link.Quick {
 			return s, link.ErrSlow
 		}
-		s.gpu, err = a.gpu.acquire(&b.Device, offset, size, rights)
+		s.gpu, err = a.acquireGPU(&b.Device, offset, size, rights)
 		s.lkey, s.rkey = s.gpu.Key().LKey, s.gpu.Key().RKey
 		return s, err
 	}

@@ -3,7 +3,6 @@ package verbs
 import (
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,16 +14,8 @@ import (
 	"github.com/pinpool/pinpool/rcache"
 )
 
-// gpuMemory registers GPU memory as dma-bufs. It has caches of its own, since
-// such memory does not count against the memlock limit.
-type gpuMemory struct {
-	domain ibv.Domain
-
-	mu     sync.Mutex
-	caches map[link.Backend]*gpuCache // guarded by mu
-}
-
-// gpuCache is the cache of one backend, and that cache's registrar.
+// gpuCache registers one backend's memory as dma-bufs. It is apart from the device's
+// cache, since such memory does not count against the memlock limit.
 type gpuCache struct {
 	domain  ibv.Domain
 	backend link.Backend
@@ -33,8 +24,8 @@ type gpuCache struct {
 	unsupported refusal.Memo[struct{}]
 }
 
-func (m *gpuMemory) acquire(s *link.Span, offset, size int, rights access.Flags) (h rcache.Handle[ibv.MR], err error) {
-	c, err := m.cacheOf(s.Backend)
+func (a *adapter) acquireGPU(s *link.Span, offset, size int, rights access.Flags) (h rcache.Handle[ibv.MR], err error) {
+	c, err := a.gpuCacheOf(s.Backend)
 	if err != nil {
 		return h, err
 	}
@@ -46,25 +37,17 @@ func (m *gpuMemory) acquire(s *link.Span, offset, size int, rights access.Flags)
 	return c.cache.AcquireRegion(region, rights)
 }
 
-func (m *gpuMemory) cacheOf(backend link.Backend) (c *gpuCache, err error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if c = m.caches[backend]; c == nil {
-		c = &gpuCache{domain: m.domain, backend: backend}
+func (a *adapter) gpuCacheOf(backend link.Backend) (c *gpuCache, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if c = a.gpuCaches[backend]; c == nil {
+		c = &gpuCache{domain: a.domain, backend: backend}
 		if c.cache, err = rcache.New[ibv.MR](c, rcache.Config{}); err != nil {
 			return nil, err
 		}
-		m.caches[backend] = c
+		a.gpuCaches[backend] = c
 	}
 	return c, nil
-}
-
-// close is called after the last connection.
-func (m *gpuMemory) close() (err error) {
-	for _, c := range m.caches {
-		err = errors.Join(err, c.cache.Close())
-	}
-	return err
 }
 
 func (c *gpuCache) Register(r rcache.Region, rights access.Flags) (ibv.MR, error) {

@@ -20,6 +20,9 @@ const pollBatch = 32
 
 // queueLink is a link.Link and link.Lane over one reliably connected queue pair. Its frames
 // are in frames.go, and its reads in reads.go.
+//
+// The engine's lock guards all that changes after the handshake, but for hungUp,
+// armed and refused, which watch, Sleep and Bind use without it.
 type queueLink struct {
 	adapter *adapter
 	socket  net.Conn // silent after the handshake: it is there to be closed

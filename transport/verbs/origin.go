@@ -53,54 +53,54 @@ func (o origin) fabric() fabric {
 	}
 }
 
-// merit ranks origins. Two ends that rank alike are likely to reach each other.
-type merit int
+// rank orders origins. Two ends that rank alike are likely to reach each other.
+type rank int
 
 const (
-	meritV1 merit = iota + 1
-	meritLinkLocal
-	meritOtherFamily
-	meritRoutable // or InfiniBand
-	meritSameAddress
+	rankV1 rank = iota + 1
+	rankLinkLocal
+	rankOtherFamily
+	rankRoutable // or InfiniBand
+	rankSameAddress
 )
 
-// merit ranks o for a TCP connection whose own address is local.
-func (o origin) merit(local netip.Addr) merit {
+// rank judges o for a TCP connection whose own address is local.
+func (o origin) rank(local netip.Addr) rank {
 	switch {
 	case o.fabric() == roceV1:
-		return meritV1
+		return rankV1
 	case o.gid.Addr == local:
-		return meritSameAddress
+		return rankSameAddress
 	case o.fabric() == infiniBand:
-		return meritRoutable
+		return rankRoutable
 	case !o.gid.Routable():
-		return meritLinkLocal
+		return rankLinkLocal
 	case o.gid.Addr.Is4() != local.Is4():
-		return meritOtherFamily
+		return rankOtherFamily
 	default:
-		return meritRoutable
+		return rankRoutable
 	}
 }
 
-// chooseOrigin returns the first origin of the highest merit. index may be nil.
+// chooseOrigin returns the first origin of the highest rank. index may be nil.
 func chooseOrigin(ports []rdma.Port, index *int, local netip.Addr) (origin, error) {
 	local = local.Unmap().WithZone("")
 	// Tables are long and slow to read, so stop at one that cannot be beaten.
-	enough := meritSameAddress
+	enough := rankSameAddress
 	if local.IsLoopback() || local.IsUnspecified() {
-		enough = meritRoutable
+		enough = rankRoutable
 	}
 	var best origin
-	var bestMerit merit
+	var bestRank rank
 	for _, port := range ports {
 		for gid := range port.GIDs() {
 			if gid.Index > maxGIDIndex || index != nil && gid.Index != *index {
 				continue
 			}
-			if o := (origin{port, gid}); o.merit(local) > bestMerit {
-				best, bestMerit = o, o.merit(local)
+			if o := (origin{port, gid}); o.rank(local) > bestRank {
+				best, bestRank = o, o.rank(local)
 			}
-			if bestMerit >= enough {
+			if bestRank >= enough {
 				return best, nil
 			}
 			if index != nil || port.LinkLayer == linkInfiniBand {
@@ -109,7 +109,7 @@ func chooseOrigin(ports []rdma.Port, index *int, local netip.Addr) (origin, erro
 		}
 	}
 	switch {
-	case bestMerit > 0:
+	case bestRank > 0:
 		return best, nil
 	case index != nil:
 		return best, fmt.Errorf("verbs: Config.GIDIndex is %d, which no active port has in use; `pinpool doctor` lists the entries", *index)
