@@ -223,7 +223,14 @@ func TestUnmapRacesWithMap(t *testing.T) {
 		for err := error(unix.EEXIST); err != nil; {
 			_, err = unix.MmapPtr(-1, 0, pointer(b), uintptr(page), rw, anon|unix.MAP_FIXED_NOREPLACE)
 		}
-		h := c.hold(b, access.ReadOnly)
+		var h handle
+		hit := false
+		if round%2 == 1 {
+			h, hit = c.TryAcquire(b, access.ReadOnly)
+		}
+		if !hit {
+			h = c.hold(b, access.ReadOnly)
+		}
 		wg.Wait()
 		equal(t, "old key reused", h.Key() == old, false)
 		equal(t, "new entry ended by the old event", h.Stale(), false)

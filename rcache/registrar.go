@@ -15,10 +15,10 @@ import (
 // be a [Budgeter], a [RangeLimiter], an [OverlapBanner] or an [Admitter].
 //
 // The cache calls it from many goroutines at once and under no lock. Register
-// runs within Acquire. Deregister runs within any function of this package, on
-// any cache, and on a timer's goroutine, so do not call the package while
-// holding a lock that Deregister takes. A registrar may unmap memory and call
-// [Invalidate], but must not acquire from or close its own cache.
+// runs within Acquire. Deregister runs within any function of this package but
+// TryAcquire, on any cache, and on the cache's own goroutines, so do not call them
+// while holding a lock that Deregister takes. A registrar may unmap memory and
+// call [Invalidate], but must not acquire from or close its own cache.
 //
 // When the cache is full it evicts idle entries. If every entry is held, Acquire
 // does not wait: it returns a [*LimitError].
