@@ -41,5 +41,8 @@ func TestHandleIsStaleWhenTheWatcherCannotTell(t *testing.T) {
 	equal(t, "Stale over a truncated file", ofMixed.Stale(), true)
 	remap(t, private, rw, anon, -1, 0)
 	equal(t, "Stale over new pages", ofPrivate.Stale(), true)
+	h, hit := c.TryAcquire(private, access.ReadOnly)
+	h.Release()
+	equal(t, "TryAcquire hit", hit, false)
 	equal(t, "old key reused", c.use(private, access.ReadOnly) == ofPrivate.Key(), false)
 }
