@@ -84,3 +84,14 @@ func TestMeasurementsAreMadeAndSaved(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyChosenContestantsRun(t *testing.T) {
+	o := options{repeat: 1, quick: true, only: "pinpool", patterns: []string{"^socket/latency/8B"}}
+	if _, log, err := compare(t, o); err != nil || !strings.Contains(log, ": 1 measurements") {
+		t.Errorf("got %v, and the log %q", err, log)
+	}
+	o.only = "lam"
+	if _, _, err := compare(t, o); err == nil || !strings.Contains(err.Error(), `unknown contestant "lam"`) {
+		t.Errorf("got %v", err)
+	}
+}

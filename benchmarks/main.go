@@ -1,4 +1,4 @@
-// Command benchmarks compares pinpool with UCX, Open MPI and Unix sockets, and holds the ratios against their
+// Command benchmarks compares pinpool with UCX, Open MPI, MPICH and Unix sockets, and holds the ratios against their
 // targets. Start it through the script named run, which also builds the peers' programs.
 package main
 
@@ -15,6 +15,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/pinpool/pinpool/internal/bench"
 	"github.com/pinpool/pinpool/internal/bench/worker"
 )
 
@@ -22,7 +23,7 @@ type options struct {
 	repeat                  int
 	quick, bind, list, gate bool
 	out, from, plot         string
-	peerBuffers             string
+	peerBuffers, only       string
 	patterns                []string
 }
 
@@ -40,6 +41,7 @@ func main() {
 	flag.StringVar(&o.from, "from", "", "report the measurements in `FILE` and make none")
 	flag.StringVar(&o.plot, "plot", "", "draw the rows named sizes/... in `FILE.svg`")
 	flag.StringVar(&o.peerBuffers, "peer-buffers", "anon", "the peers' host buffers, of which the best counts: anon, shm, shm-ro")
+	flag.StringVar(&o.only, "only", "", fmt.Sprint("measure only the contestants in `LIST`, of ", contestants))
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "usage: run [FLAG...] [PATTERN...]\n\nMeasures the rows whose names match a regular expression, or all.")
 		flag.PrintDefaults()
@@ -89,7 +91,7 @@ func (o options) chosenRows() ([]row, error) {
 	if err != nil {
 		return nil, err
 	}
-	buffers, err := parsePeerBuffers(o.peerBuffers)
+	buffers, err := parseList("buffer", o.peerBuffers, peerKinds)
 	if err != nil {
 		return nil, err
 	}
@@ -98,4 +100,15 @@ func (o options) chosenRows() ([]row, error) {
 		return nil, fmt.Errorf("no row matches %q; -list names them, and flags go before patterns", pattern)
 	}
 	return rows, nil
+}
+
+// parseList reads choices that are joined by commas.
+func parseList[T ~string](what, list string, choices []T) (chosen []T, err error) {
+	for word := range strings.SplitSeq(list, ",") {
+		if err := bench.OneOf(what, T(word), choices); err != nil {
+			return nil, err
+		}
+		chosen = append(chosen, T(word))
+	}
+	return chosen, nil
 }

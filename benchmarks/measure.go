@@ -23,6 +23,12 @@ const jobTimeout = 3 * time.Minute
 // measureRows gives each job of rows its turns. The jobs of a row follow each other closely, and their order is
 // reversed each time round, so that a machine whose speed drifts favours nobody.
 func (o options) measureRows(ctx context.Context, rows []row, log io.Writer) (all samples, err error) {
+	chosen := contestants
+	if o.only != "" {
+		if chosen, err = parseList("contestant", o.only, contestants); err != nil {
+			return nil, err
+		}
+	}
 	saved := json.NewEncoder(io.Discard)
 	if o.out != "" {
 		f, openErr := os.OpenFile(o.out, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
@@ -34,7 +40,7 @@ func (o options) measureRows(ctx context.Context, rows []row, log io.Writer) (al
 	}
 
 	all = samples{}
-	jobs := possibleJobs(rows, log)
+	jobs := possibleJobs(rows, chosen, log)
 	for turn := range o.repeat {
 		fmt.Fprintf(log, "turn %d of %d: %d measurements\n", turn+1, o.repeat, len(jobs))
 		for _, j := range jobs {
@@ -57,11 +63,14 @@ func (o options) measureRows(ctx context.Context, rows []row, log io.Writer) (al
 	return all, nil
 }
 
-// possibleJobs returns the jobs of rows that this machine can do, each once, and says what the others lack.
-func possibleJobs(rows []row, log io.Writer) (jobs []job) {
+// possibleJobs returns the chosen contestants' jobs that this machine can do, each once, and says what the others lack.
+func possibleJobs(rows []row, chosen []contestant, log io.Writer) (jobs []job) {
 	told := map[string]bool{}
 	for _, r := range rows {
 		for _, j := range append([]job{r.ours}, r.against...) {
+			if !slices.Contains(chosen, j.Peer) {
+				continue
+			}
 			if err := j.lacks(); err != nil {
 				if !told[err.Error()] {
 					fmt.Fprintln(log, "leaving out:", err)

@@ -19,8 +19,10 @@ import (
 // program names the program from the directory peers that does j, if one does.
 func (j job) program() string {
 	switch {
-	case j.Bench == sendBench && (j.Peer == openMPI || j.Peer == ucx):
+	case j.Bench == sendBench && (j.Peer == openMPI || j.Peer == openMPICopy || j.Peer == ucx):
 		return "mpi_send"
+	case j.Peer == mpich:
+		return "mpich_send"
 	case j.Bench == cacheBench && j.Peer == ucx:
 		return "ucx_rcache"
 	case j.Bench == poolBench && j.Peer == driver:
@@ -50,7 +52,14 @@ func measurePeer(ctx context.Context, j job, quick, bind bool) (f figures, err e
 	var cmd *exec.Cmd
 	switch size := strconv.Itoa(int(j.Size)); j.Bench {
 	case sendBench:
-		cmd = exec.CommandContext(ctx, "mpirun", append(mpirunArgs(j, quick, bind), path, string(j.Buffer), string(j.Mode), size)...)
+		cmd = mpirun(ctx, j, bind, path, string(j.Buffer), string(j.Mode), size)
+		// Ranks on the launcher's machine inherit its environment.
+		if quick {
+			cmd.Env = append(cmd.Environ(), "QUICK=1")
+		}
+		if j.Touch {
+			cmd.Env = append(cmd.Environ(), "TOUCH=1")
+		}
 	case cacheBench:
 		cmd = exec.CommandContext(ctx, path, strconv.Itoa(j.Regions), strconv.Itoa(j.Threads))
 	default:
@@ -74,27 +83,37 @@ func measurePeer(ctx context.Context, j job, quick, bind bool) (f figures, err e
 	return f, fmt.Errorf("%s printed no result:\n%s", cmd, output)
 }
 
-// mpirunArgs makes Open MPI use its own shared memory, or UCX's.
-func mpirunArgs(j job, quick, bind bool) []string {
-	args := "--allow-run-as-root -n 2 --mca coll ^ucc --bind-to none"
+// mpichVariable names the prefix under which MPICH is installed. Open MPI's mpirun is the one on the PATH.
+const mpichVariable = "PEERS_MPICH"
+
+// mpirun returns the command that runs two ranks of program under j's MPI.
+func mpirun(ctx context.Context, j job, bind bool, program ...string) *exec.Cmd {
+	binding := "none"
 	if bind {
-		args = strings.Replace(args, "none", "core", 1)
+		binding = "core"
 	}
+	launcher, args := "mpirun", openMPIArgs(j)+" --bind-to "+binding
+	if j.Peer == mpich {
+		// With the ofi module, messages within a machine stay on MPICH's own shared memory.
+		launcher = filepath.Join(os.Getenv(mpichVariable), "bin", "mpirun")
+		args = "-genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp -bind-to " + binding
+	}
+	return exec.CommandContext(ctx, launcher, append(strings.Fields(args+" -n 2"), program...)...)
+}
+
+// openMPIArgs makes Open MPI use its own shared memory, or UCX's.
+func openMPIArgs(j job) string {
+	args := "--allow-run-as-root --mca coll ^ucc"
 	btl, transports := "vader", "sm,self" // Version 5 calls vader sm, and accepts both names.
 	if j.Buffer == bench.CUDA {
 		btl, transports = "smcuda", "sm,self,cuda_copy,cuda_ipc"
 		args += " -x OMPI_MCA_opal_cuda_support=1 -x UCX_MEMTYPE_CACHE=n" // conda-forge's builds need both.
 	}
-	if j.Peer == openMPI {
-		args += " --mca pml ob1 --mca btl self," + btl
-	} else {
-		args += " --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=" + transports
+	switch j.Peer {
+	case ucx:
+		return args + " --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=" + transports
+	case openMPICopy:
+		args += " --mca smsc ^cma"
 	}
-	if quick {
-		args += " -x QUICK=1"
-	}
-	if j.Touch {
-		args += " -x TOUCH=1"
-	}
-	return strings.Fields(args)
+	return args + " --mca pml ob1 --mca btl self," + btl
 }

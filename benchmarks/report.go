@@ -85,7 +85,7 @@ func (j job) label() string {
 
 // drawChart draws our plain sends and, for each MPI, the better of its plain and persistent ones.
 func drawChart(path string, all samples) error {
-	peers := table{peerBuffers: []bench.Kind{bench.Anon, bench.Shm, bench.ShmRO}}
+	peers := table{peerBuffers: peerKinds}
 	var c chart.Chart
 	for _, size := range chartSizes {
 		anon := send(bench.Anon, size)
@@ -98,6 +98,7 @@ func drawChart(path string, all samples) error {
 			{"pinpool, private memory", []job{anon}},
 			{"Open MPI", peers.mpi(openMPI, anon)},
 			{"UCX", peers.mpi(ucx, anon)},
+			{"MPICH", peers.mpi(mpich, anon)},
 			{"Unix socket", []job{anon.by(sockets)}},
 		} {
 			r := bench.SendResult{Case: bench.Case{Size: size}}

@@ -24,6 +24,9 @@ var noTarget = math.NaN()
 
 const kib, mib = bench.KiB, bench.MiB
 
+// peerKinds are the host buffers that the peers can send from.
+var peerKinds = []bench.Kind{bench.Anon, bench.Shm, bench.ShmRO}
+
 // A table collects rows.
 type table struct {
 	rows        []row
@@ -82,7 +85,11 @@ func (t *table) mpi(peer contestant, j job) (jobs []job) {
 
 // race adds a row that holds a send against the best peer's.
 func (t *table) race(parts []any, m metric, target float64, j job) {
-	t.add(append(parts, j.Size), m, target, j, append(t.mpi(openMPI, j), t.mpi(ucx, j)...)...)
+	peers := append(t.mpi(openMPI, j), t.mpi(ucx, j)...)
+	if j.Buffer != bench.CUDA { // conda-forge builds MPICH without CUDA.
+		peers = append(peers, t.mpi(mpich, j)...)
+	}
+	t.add(append(parts, j.Size), m, target, j, peers...)
 }
 
 func (t *table) smallSends() {
@@ -246,14 +253,4 @@ func (t *table) gpu() {
 	}
 	upload := job{Bench: uploadBench, Peer: pinpool, Buffer: bench.CUDA, Size: 64 * mib}
 	t.add(name("cuda", "readonly", upload.Size), bandwidth, 0.95, upload, upload.by(driver))
-}
-
-func parsePeerBuffers(list string) (kinds []bench.Kind, err error) {
-	for word := range strings.SplitSeq(list, ",") {
-		if err := bench.OneOf("buffer", bench.Kind(word), []bench.Kind{bench.Anon, bench.Shm, bench.ShmRO}); err != nil {
-			return nil, err
-		}
-		kinds = append(kinds, bench.Kind(word))
-	}
-	return kinds, nil
 }

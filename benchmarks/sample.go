@@ -15,13 +15,17 @@ import (
 type contestant string
 
 const (
-	pinpool contestant = "pinpool"
-	openMPI contestant = "openmpi" // over its own shared memory
-	ucx     contestant = "ucx"     // in sends, under Open MPI
-	sockets contestant = "socket"
-	kernel  contestant = "syscalls" // those that a hit must make
-	driver  contestant = "driver"   // CUDA's own allocator and pinned memory
+	pinpool     contestant = "pinpool"
+	openMPI     contestant = "openmpi" // over its own shared memory
+	ucx         contestant = "ucx"     // in sends, under Open MPI
+	mpich       contestant = "mpich"
+	openMPICopy contestant = "openmpi-copy" // with cross-memory off, so that it copies twice
+	sockets     contestant = "socket"
+	kernel      contestant = "syscalls" // those that a hit must make
+	driver      contestant = "driver"   // CUDA's own allocator and pinned memory
 )
+
+var contestants = []contestant{pinpool, openMPI, ucx, mpich, openMPICopy, sockets, kernel, driver}
 
 // A benchmark is a way to measure.
 type benchmark string
