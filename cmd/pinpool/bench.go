@@ -26,7 +26,11 @@ a pool buffer (pool), a read-write mapping of a file in /dev/shm (shm) and a
 PROT_READ mapping of one opened O_RDONLY (shm-ro). It checks the received bytes,
 and says whether read-only shared memory is slower to send, and why.
 
-Latency is half a round trip. Bandwidth has 64 messages in flight.
+The sender writes, and the receiver reads, every message, as programs do. With
+--touch=false the buffers are left alone, and can stay in the processor's caches.
+
+Latency is half a round trip. Bandwidth has up to 64 messages in flight.
+PATH is the one that most messages took; a * marks a fallback.
 NODE is the NUMA node of the send buffer, then that of the receive buffer.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -40,6 +44,7 @@ NODE is the NUMA node of the send buffer, then that of the receive buffer.`,
 		},
 	}
 	cmd.AddCommand(newSendCommand(flags), newServiceCommand(), newCacheCommand(), newPoolCommand())
+	flags.touch = true // bench send has its own copy, and does not touch by default.
 	flags.register(cmd, time.Second)
 	return cmd
 }

@@ -33,7 +33,7 @@ type sendFlags struct {
 	insecure                    bool
 }
 
-// register adds the flags that bench and bench send share. The lists' values are their defaults.
+// register adds the flags that bench and bench send share. The values of the lists and of touch are their defaults.
 func (f *sendFlags) register(cmd *cobra.Command, maxTime time.Duration) {
 	f.benchFlags.register(cmd)
 	set := cmd.Flags()
@@ -41,7 +41,7 @@ func (f *sendFlags) register(cmd *cobra.Command, maxTime time.Duration) {
 	set.StringSliceVar(&f.sizes, "sizes", f.sizes, sizesUsage)
 	set.BoolVar(&f.push, "push", false, "let the sender write into receive buffers (shm.Config.AllowPush)")
 	set.BoolVar(&f.verify, "verify", false, "add untimed rounds in which every message differs and is compared")
-	set.BoolVar(&f.touch, "touch", false, "the sender writes, and the receiver reads, every message")
+	set.BoolVar(&f.touch, "touch", f.touch, "the sender writes, and the receiver reads, every message")
 	set.BoolVar(&f.bind, "bind", false, "bind each process to a core, as mpirun does")
 	set.DurationVar(&f.maxTime, "max-time", maxTime, "cut the rounds of each case to fit in about this time; 0 for no limit")
 	set.StringVar(&f.plot, "plot", "", "draw latency and bandwidth against size in `FILE.svg`")
@@ -53,7 +53,9 @@ func newSendCommand(f sendFlags) *cobra.Command {
 		Short: "Measure chosen sends, over shared memory or verbs",
 		Long: `Measures latency (half a round trip) and bandwidth (64 messages in flight), each as
 the median of 9 batches. The receive buffer is private memory, except for pool and
-cuda. The last message in each direction is always checked.
+cuda. Buffers are not rewritten between sends, unless you give --touch. The last
+message in each direction is always checked. PATH is the one that most messages
+took; a * marks a fallback.
 
 It starts two local processes. With --transport verbs it can instead be one end of
 two: by --listen and --connect, or as a rank under mpirun, srun or torchrun. The end
@@ -71,7 +73,7 @@ both ends need the same secret, from --secret-file or $` + secretVariable + `.`,
 	}
 	f.register(cmd, 0)
 	set := cmd.Flags()
-	set.StringSliceVar(&f.modes, "mode", f.modes, "modes: plain, persistent")
+	set.StringSliceVar(&f.modes, "mode", f.modes, "modes: plain, persistent, batch (persistent, through StartAll and WaitAll)")
 	set.StringVar(&f.transport, "transport", f.transport, "shm, verbs, or unix for a plain socket to compare with")
 	set.StringVar(&f.device, "device", "", "the verbs device (default: chosen by address)")
 	set.StringVar(&f.listen, "listen", "", "wait at `HOST:PORT` for the other end")
@@ -83,7 +85,7 @@ both ends need the same secret, from --secret-file or $` + secretVariable + `.`,
 
 // run returns the results that this process printed.
 func (f *sendFlags) run(cmd *cobra.Command) ([]bench.SendResult, error) {
-	link, plan, err := f.parse()
+	link, plan, err := f.parse(cmd.Flags().Changed("touch"))
 	if err != nil {
 		return nil, exitError{exitUsage, err}
 	}
@@ -131,12 +133,17 @@ func (f *sendFlags) measure(cmd *cobra.Command, link bench.Link, plan bench.Plan
 	return bench.Local(cmd.Context(), link, plan, cpus, report)
 }
 
-func (f *sendFlags) parse() (link bench.Link, plan bench.Plan, err error) {
+func (f *sendFlags) parse(touchGiven bool) (link bench.Link, plan bench.Plan, err error) {
 	sizes, err := bench.ParseSizes(f.sizes)
 	if err != nil {
 		return link, plan, err
 	}
 	cases := bench.Cases(convert[bench.Kind](f.buffers), convert[bench.Mode](f.modes), sizes, f.touch)
+	for i, c := range cases {
+		if c.Buffer == bench.CUDA && !touchGiven {
+			cases[i].Touch = false // Only host buffers can be touched.
+		}
+	}
 	plan = bench.Plan{Cases: cases, Verify: f.verify, Quick: f.quick, MaxTime: f.maxTime}
 	link = bench.Link{Transport: bench.Transport(f.transport), Push: f.push, Device: f.device, Insecure: f.insecure}
 	if err := plan.Validate(link); err != nil {
@@ -238,7 +245,7 @@ func writePlot(path string, results []bench.SendResult, nameModes bool) error {
 		if nameModes {
 			label += ", " + string(r.Mode)
 		}
-		c.Add(label, r.Mode == bench.Persistent, r)
+		c.Add(label, r.Mode != bench.Plain, r)
 	}
 	return c.Save(path)
 }

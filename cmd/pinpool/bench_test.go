@@ -48,7 +48,7 @@ const briefly = " --max-time 1ns --json "
 func TestBenchAnswersTheQuestion(t *testing.T) {
 	plot := filepath.Join(t.TempDir(), "plot.svg")
 	d := diagnose(t, benchCommand(t, unconfined, "--max-time 1ns --sizes 8,128KiB --plot "+plot))
-	d.mentions(t, 0, "BANDWIDTH PATH NODE", "shm-ro plain 128 KiB", "slower than from malloc?", "shm-ro: the receiver maps the file")
+	d.mentions(t, 0, "BANDWIDTH PATH NODE", "shm-ro plain 128 KiB", "slower than from malloc?", "shm-ro: ", "anon: ")
 	if d.stderr != "" {
 		t.Errorf("without a terminal, it printed %q", d.stderr)
 	}
@@ -57,15 +57,25 @@ func TestBenchAnswersTheQuestion(t *testing.T) {
 	}
 }
 
+func TestOnlyTheOverviewTouchesByDefault(t *testing.T) {
+	for args, want := range map[string]bool{"": true, "--touch=false": false, "send": false} {
+		cmd := benchCommand(t, unconfined, args+" --buffer anon --sizes 8"+briefly)
+		if r := benchResults[bench.SendResult](t, cmd, 1)[0]; r.Touch != want {
+			t.Errorf("bench %s: %+v", args, r)
+		}
+	}
+}
+
 func TestBenchSend(t *testing.T) {
 	for flags, cases := range map[string]int{
-		"--verify --buffer anon,heap,pool,shm,shm-ro": 30,
-		"--touch --bind --buffer shm-ro":              6,
-		"--push --buffer pool":                        6,
+		"--verify --buffer anon,heap,pool,shm,shm-ro": 45,
+		"--touch --bind --buffer shm-ro":              9,
+		"--push --buffer pool":                        9,
 	} {
-		cmd := benchCommand(t, unconfined, "send --mode plain,persistent --sizes 0,9,40001"+briefly+flags)
+		cmd := benchCommand(t, unconfined, "send --mode plain,persistent,batch --sizes 0,9,40001"+briefly+flags)
 		for _, r := range benchResults[bench.SendResult](t, cmd, cases) {
-			mapped := r.Size > 9 && r.Buffer != bench.Anon && r.Buffer != bench.Heap
+			// A connection may choose the pipeline for any large message.
+			mapped := r.Size > 9 && r.Buffer != bench.Anon && r.Buffer != bench.Heap && r.Path != "pipelined"
 			if r.LatencyNS <= 0 || r.BytesPerSecond > 0 != (r.Size > 0) || r.Path == "eager" != (r.Size <= 9) || r.Path == "mapped" != mapped {
 				t.Errorf("%s: %+v", flags, r)
 			}
@@ -76,7 +86,7 @@ func TestBenchSend(t *testing.T) {
 func TestBenchExplainsAFallback(t *testing.T) {
 	container := testenv.Confinement{Docker: true, Deny: []uintptr{unix.SYS_PROCESS_VM_READV}}
 	cmd := benchCommand(t, container, "--max-time 1ns --buffer anon,shm-ro --sizes 128KiB")
-	diagnose(t, cmd).mentions(t, 0, "pipelined *", "* anon: ", "process_vm_readv", "mapped")
+	diagnose(t, cmd).mentions(t, 0, "pipelined *", "* anon: ", "process_vm_readv")
 }
 
 func TestBenchService(t *testing.T) {

@@ -1,5 +1,5 @@
 // Package bench measures the library through its public API, in the way that the programs in benchmarks/peers
-// measure UCX and Open MPI.
+// measure UCX, Open MPI and MPICH.
 package bench
 
 import (
@@ -15,6 +15,9 @@ const batches = 9
 
 // quickFactor is how many times fewer rounds a quick run makes.
 const quickFactor = 200
+
+// touchFactor is how many times fewer rounds are made of messages that are written and read, which take longer.
+const touchFactor = 4
 
 // Median returns the median of values, of which there must be at least one.
 func Median(values []float64) float64 {

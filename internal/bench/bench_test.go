@@ -34,9 +34,10 @@ func TestFormat(t *testing.T) {
 }
 
 func TestRounds(t *testing.T) {
+	sh := shape{size: 1000, count: 64}
 	// Every round takes perRound, but for those of the warm-up batch.
 	run := func(p Plan, perRound float64) (rounds []int, total float64) {
-		got, err := p.timeRounds(1000, 64, func(n int) (float64, error) {
+		got, err := p.timeRounds(sh, func(n int) (float64, error) {
 			seconds := perRound * float64(n)
 			if rounds = append(rounds, n); len(rounds) == 1 {
 				seconds *= 2
@@ -60,6 +61,21 @@ func TestRounds(t *testing.T) {
 	}
 	if rounds, _ := run(Plan{MaxTime: time.Second}, 4); !slices.Equal(rounds, []int{1, 1}) {
 		t.Errorf("with rounds above the limit, the batches are %v", rounds)
+	}
+	sh.touch = true
+	if rounds, _ := run(Plan{}, 1); !slices.Equal(rounds, slices.Repeat([]int{158}, 10)) {
+		t.Errorf("touched, the batches are %v; the peers' are ten of 158", rounds)
+	}
+}
+
+func TestUsualPathIsReported(t *testing.T) {
+	var f flow
+	for _, path := range []transport.Path{transport.PathMapped, transport.PathPipelined, transport.PathPipelined, transport.PathPipelined, transport.PathMapped} {
+		f.paths.add(transport.Status{Path: path})
+	}
+	var r SendResult
+	if r.noteReceiver(f.usualStatus()); r.Path != "pipelined" || r.Fallback != "" || !strings.Contains(r.explain(), "measured") {
+		t.Errorf("%+v: %s", r, r.explain())
 	}
 }
 

@@ -49,10 +49,11 @@ func (s shape) offset(i int) int {
 
 // An endpoint is one process's half of a case.
 type endpoint struct {
-	conn               Conn
-	leader, persistent bool
-	out, in            buffer
-	serial             uint32 // of the latest contents
+	conn    Conn
+	mode    Mode
+	leader  bool
+	out, in buffer
+	serial  uint32 // of the latest contents
 }
 
 // allocate makes the buffers. The caller must free them, also after an error.
@@ -76,8 +77,8 @@ type exchange struct {
 // the same size, and that to a window is empty.
 func (e *endpoint) withExchange(s shape, use func(exchange) error) error {
 	x := exchange{e,
-		&flow{shape: s, conn: e.conn, sending: e.leader, persistent: e.persistent},
-		&flow{shape: s, conn: e.conn, sending: !e.leader, persistent: e.persistent}}
+		&flow{shape: s, conn: e.conn, sending: e.leader, mode: e.mode},
+		&flow{shape: s, conn: e.conn, sending: !e.leader, mode: e.mode}}
 	defer x.request.free()
 	defer x.answer.free()
 	if s.count > 1 {

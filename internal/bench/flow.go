@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/pinpool/pinpool/transport"
 )
@@ -13,13 +14,14 @@ const dataTag, controlTag transport.Tag = 0, 1
 // A flow is what one process sends, or receives, in one round.
 type flow struct {
 	shape
-	conn       Conn
-	sending    bool
-	persistent bool
-	parts      []part
-	bufs       []transport.Buf
-	requests   []transport.Request // one for each part; nil if the flow makes blocking calls
-	status     transport.Status    // of the latest request
+	conn     Conn
+	sending  bool
+	mode     Mode
+	parts    []part
+	bufs     []transport.Buf
+	requests []transport.Request // one for each part; nil if the flow makes blocking calls
+	status   transport.Status    // of the latest request
+	paths    pathTally           // of those that were not eager, for which counting costs too little to show
 }
 
 // prepare gives f its messages, in memory. The caller must free f, also after an error.
@@ -29,10 +31,10 @@ func (f *flow) prepare(memory part) (err error) {
 		f.parts, f.bufs = append(f.parts, p), append(f.bufs, p.buf())
 	}
 	conn, hasRequests := f.conn.(*transport.Conn)
-	if hasRequests && (f.persistent || f.count > 1 || memory.bytes == nil) {
+	if hasRequests && (f.mode != Plain || f.count > 1 || memory.bytes == nil) {
 		f.requests = make([]transport.Request, f.count)
 	}
-	for i := 0; f.persistent && i < f.count && err == nil; i++ {
+	for i := 0; f.mode != Plain && i < f.count && err == nil; i++ {
 		if f.sending {
 			f.requests[i], err = conn.NewSend(dataTag, f.bufs[i])
 		} else {
@@ -52,10 +54,34 @@ func (f *flow) run(ctx context.Context) error {
 	if f.requests == nil {
 		return f.oneByOne(ctx)
 	}
-	if err := f.startAll(); err != nil {
+	if f.mode == Batch {
+		return f.batch(ctx)
+	}
+	if err := f.startEach(); err != nil {
 		return err
 	}
-	return f.waitAll(ctx)
+	return f.waitEach(ctx)
+}
+
+func (f *flow) batch(ctx context.Context) error {
+	for i := 0; f.touch && i < f.count; i++ {
+		f.compose(i)
+	}
+	if err := transport.StartAll(f.requests); err != nil {
+		return err
+	}
+	if err := transport.WaitAll(ctx, f.requests); err != nil || !f.touch {
+		return err
+	}
+	return f.waitEach(ctx)
+}
+
+// finish looks at the last window of a batch, whose statuses WaitAll does not give.
+func (f *flow) finish(ctx context.Context) error {
+	if f.mode != Batch {
+		return nil
+	}
+	return f.waitEach(ctx)
 }
 
 func (f *flow) oneByOne(ctx context.Context) (err error) {
@@ -74,11 +100,11 @@ func (f *flow) oneByOne(ctx context.Context) (err error) {
 	return err
 }
 
-func (f *flow) startAll() (err error) {
+func (f *flow) startEach() (err error) {
 	conn := f.conn.(*transport.Conn)
 	for i := 0; i < f.count && err == nil; i++ {
 		switch f.compose(i); {
-		case f.persistent:
+		case f.mode == Persistent:
 			err = f.requests[i].Start()
 		case f.sending:
 			f.requests[i], err = conn.StartSend(dataTag, f.bufs[i])
@@ -89,16 +115,43 @@ func (f *flow) startAll() (err error) {
 	return err
 }
 
-func (f *flow) waitAll(ctx context.Context) (err error) {
+func (f *flow) waitEach(ctx context.Context) (err error) {
 	for i := 0; i < f.count && err == nil; i++ {
-		if f.status, err = f.requests[i].Wait(ctx); err == nil && (f.status.Len != f.size || f.touch) {
+		if f.status, err = f.requests[i].Wait(ctx); f.status.Path != transport.PathEager {
+			f.paths.add(f.status)
+		}
+		if err == nil && (f.status.Len != f.size || f.touch) {
 			err = f.inspect(i, f.status.Len)
 		}
-		if !f.persistent {
+		if f.mode == Plain {
 			f.requests[i].Free()
 		}
 	}
 	return err
+}
+
+// A pathTally counts messages by path, which a connection may change from one to the next.
+type pathTally []pathCount
+
+type pathCount struct {
+	messages int
+	latest   transport.Status
+}
+
+func (t *pathTally) add(status transport.Status) {
+	i := slices.IndexFunc(*t, func(c pathCount) bool { return c.latest.Path == status.Path })
+	if i < 0 {
+		i, *t = len(*t), append(*t, pathCount{})
+	}
+	(*t)[i] = pathCount{(*t)[i].messages + 1, status}
+}
+
+// usualStatus returns the status of the latest message on the path that most took.
+func (f *flow) usualStatus() transport.Status {
+	if len(f.paths) == 0 {
+		return f.status
+	}
+	return slices.MaxFunc(f.paths, func(a, b pathCount) int { return a.messages - b.messages }).latest
 }
 
 // ink is what a sender that touches its messages fills them with.

@@ -26,6 +26,7 @@ type Mode string
 const (
 	Plain      Mode = "plain"      // Send and Recv for one message, StartSend and StartRecv for a window
 	Persistent Mode = "persistent" // requests that are made once
+	Batch      Mode = "batch"      // the same, with one StartAll and one WaitAll for a window
 )
 
 // A Transport joins the two processes.
@@ -41,7 +42,7 @@ const (
 // The choices.
 var (
 	Kinds      = []Kind{Anon, Heap, Pool, Shm, ShmRO, CUDA}
-	Modes      = []Mode{Plain, Persistent}
+	Modes      = []Mode{Plain, Persistent, Batch}
 	Transports = []Transport{SharedMemory, Verbs, UnixSocket}
 )
 
@@ -106,7 +107,7 @@ func (p Plan) Validate(link Link) error {
 			return fmt.Errorf("a size of %v is out of range", c.Size)
 		case c.Buffer == CUDA && c.Touch:
 			return errors.New("only host buffers can be touched")
-		case link.Transport == UnixSocket && (c.Buffer == CUDA || c.Mode == Persistent):
+		case link.Transport == UnixSocket && (c.Buffer == CUDA || c.Mode != Plain):
 			return errors.New("a Unix socket has only plain sends of host buffers")
 		}
 		if err := checkMemory(c, c.Buffer, buffers*c.largestShape(p.Verify).bufferSize()); err != nil {
@@ -123,8 +124,8 @@ type SendResult struct {
 	BytesPerSecond float64 `json:"bytes_per_second"`
 
 	Transport Transport `json:"transport,omitempty"`
-	Push      bool      `json:"push,omitempty"` // pushing was allowed
-	Path      string    `json:"path,omitempty"`
+	Push      bool      `json:"push,omitempty"`   // pushing was allowed
+	Path      string    `json:"path,omitempty"`   // that most messages took while bandwidth was measured
 	Pushed    bool      `json:"pushed,omitempty"` // and it took place
 	Fallback  string    `json:"fallback,omitempty"`
 	Node      string    `json:"node,omitempty"`      // of the send buffer

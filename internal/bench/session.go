@@ -74,7 +74,7 @@ func (s *session) run(ctx context.Context, report func(SendResult) error) error 
 func (s *session) runCase(ctx context.Context, c Case) (r SendResult, err error) {
 	single := shape{count: 1, size: int(c.Size), touch: c.Touch}
 	stream, largest := c.largestShape(false), c.largestShape(s.plan.Verify)
-	e := &endpoint{conn: s.conn, leader: s.leader, persistent: c.Mode == Persistent}
+	e := &endpoint{conn: s.conn, leader: s.leader, mode: c.Mode}
 	defer func() { err = errors.Join(err, e.out.free(), e.in.free()) }()
 	if err := e.allocate(c.Buffer, largest.bufferSize(), s.link.Push); err != nil {
 		return r, err
@@ -137,15 +137,14 @@ func (e *endpoint) verify(ctx context.Context, shapes ...shape) (err error) {
 	return err
 }
 
-// measure returns the seconds that a round takes, if this is the leader, and the status of the leader's last message.
-func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds float64, last transport.Status, err error) {
+// measure returns the seconds that a round takes, if this is the leader, and the usual status of the leader's messages.
+func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds float64, usual transport.Status, err error) {
 	err = e.withExchange(sh, func(x exchange) error {
-		defer func() { last = x.request.status }()
-		return x.checked(func() (err error) {
+		err := x.checked(func() (err error) {
 			if !s.leader {
 				return s.followBatches(ctx, x)
 			}
-			seconds, err = s.plan.timeRounds(Size(sh.size), sh.count, func(rounds int) (float64, error) {
+			seconds, err = s.plan.timeRounds(sh, func(rounds int) (float64, error) {
 				return s.leadBatch(ctx, x, rounds)
 			})
 			if err != nil {
@@ -153,13 +152,21 @@ func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds f
 			}
 			return s.sendNumber(ctx, 0)
 		})
+		if err == nil {
+			err = x.request.finish(ctx)
+		}
+		usual = x.request.usualStatus()
+		return err
 	})
-	return seconds, last, err
+	return seconds, usual, err
 }
 
-// timeRounds returns the median seconds of a round of count messages. batch runs rounds and returns their time.
-func (p Plan) timeRounds(size Size, count int, batch func(rounds int) (seconds float64, err error)) (float64, error) {
-	perBatch := 200e6 / ((float64(size) + 4000) * float64(count))
+// timeRounds returns the median seconds of a round of shape sh. batch runs rounds and returns their time.
+func (p Plan) timeRounds(sh shape, batch func(rounds int) (seconds float64, err error)) (float64, error) {
+	perBatch := 200e6 / ((float64(sh.size) + 4000) * float64(sh.count))
+	if sh.touch {
+		perBatch /= touchFactor
+	}
 	if p.Quick {
 		perBatch /= quickFactor
 	}

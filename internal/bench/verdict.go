@@ -57,8 +57,11 @@ func (r SendResult) explain() string {
 	if !ok {
 		text = "it takes the " + r.Path + " path"
 	}
-	if r.Fallback != "" {
+	switch {
+	case r.Fallback != "":
 		text += ", because of this: " + r.Fallback
+	case r.Path == "pipelined":
+		text += ", which measured that to be the faster way"
 	}
 	return text
 }
