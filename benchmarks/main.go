@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
@@ -20,7 +21,7 @@ import (
 )
 
 type options struct {
-	repeat                  int
+	repeat, cpus            int
 	quick, bind, list, gate bool
 	out, from, plot         string
 	peerBuffers, only       string
@@ -33,6 +34,7 @@ func main() {
 	worker.Main()
 	var o options
 	flag.IntVar(&o.repeat, "repeat", 5, "how many times each contestant takes its turn")
+	flag.IntVar(&o.cpus, "cpus", runtime.NumCPU(), "choose rows and targets for a machine of `N` CPUs; give it with -from another machine's file")
 	flag.BoolVar(&o.quick, "quick", false, "run far fewer rounds; GPU sends always do")
 	flag.BoolVar(&o.bind, "bind", true, "in sends, bind every contestant's two processes to a core each")
 	flag.BoolVar(&o.list, "list", false, "list the rows and measure nothing")
@@ -87,6 +89,9 @@ func (o options) run(ctx context.Context, out, log io.Writer) error {
 }
 
 func (o options) chosenRows() ([]row, error) {
+	if o.cpus < 1 {
+		return nil, fmt.Errorf("-cpus is %d; give at least 1", o.cpus)
+	}
 	pattern, err := regexp.Compile(strings.Join(o.patterns, "|"))
 	if err != nil {
 		return nil, err
@@ -95,7 +100,7 @@ func (o options) chosenRows() ([]row, error) {
 	if err != nil {
 		return nil, err
 	}
-	rows := slices.DeleteFunc(allRows(buffers), func(r row) bool { return !pattern.MatchString(r.name) })
+	rows := slices.DeleteFunc(allRows(buffers, o.cpus), func(r row) bool { return !pattern.MatchString(r.name) })
 	if len(rows) == 0 {
 		return nil, fmt.Errorf("no row matches %q; -list names them, and flags go before patterns", pattern)
 	}

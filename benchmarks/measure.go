@@ -108,6 +108,10 @@ func (o options) measure(ctx context.Context, j job) (figures, error) {
 		return measurePeer(ctx, j, quick, o.bind)
 	case j.Bench == sendBench:
 		return measureSend(ctx, j, quick, o.bind)
+	case j.Bench == serviceBench:
+		c := bench.ServiceCase{Transport: j.link().Transport, Clients: j.Conns, Size: j.Size, Time: 500 * time.Millisecond}
+		r, err := c.Run(ctx, quick)
+		return figures{CallsPerSecond: r.CallsPerSecond, MedianNS: r.MedianNS, P99NS: r.P99NS}, err
 	case j.Bench == echoBench:
 		return measureEcho(ctx, j, quick)
 	}

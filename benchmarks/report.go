@@ -83,18 +83,19 @@ func (j job) label() string {
 	return fmt.Sprintf("%d thread", j.Threads)
 }
 
-// drawChart draws our plain sends and, for each MPI, the better of its plain and persistent ones.
+// drawChart draws messages that are written and read: our plain sends and, for each MPI, the better of its plain
+// and persistent ones.
 func drawChart(path string, all samples) error {
 	peers := table{peerBuffers: peerKinds}
 	var c chart.Chart
 	for _, size := range chartSizes {
-		anon := send(bench.Anon, size)
+		anon := send(bench.Anon, size).touched()
 		for _, line := range []struct {
 			label string
 			jobs  []job
 		}{
-			{"pinpool, pool buffer", []job{send(bench.Pool, size)}},
-			{"pinpool, read-only shared memory", []job{send(bench.ShmRO, size)}},
+			{"pinpool, pool buffer", []job{send(bench.Pool, size).touched()}},
+			{"pinpool, read-only shared memory", []job{send(bench.ShmRO, size).touched()}},
 			{"pinpool, private memory", []job{anon}},
 			{"Open MPI", peers.mpi(openMPI, anon)},
 			{"UCX", peers.mpi(ucx, anon)},

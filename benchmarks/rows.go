@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"math"
-	"runtime"
 	"strings"
 
 	"github.com/pinpool/pinpool/internal/bench"
@@ -31,6 +30,15 @@ var peerKinds = []bench.Kind{bench.Anon, bench.Shm, bench.ShmRO}
 type table struct {
 	rows        []row
 	peerBuffers []bench.Kind
+	cpus        int
+}
+
+// byMachine returns the target for a machine of few CPUs, or that for one of 16 or more.
+func (t *table) byMachine(few, many float64) float64 {
+	if t.cpus >= 16 {
+		return many
+	}
+	return few
 }
 
 // add adds a row whose name is its parts, joined by slashes.
@@ -44,12 +52,14 @@ func (t *table) add(parts []any, m metric, target float64, ours job, against ...
 
 func name(parts ...any) []any { return parts }
 
-func allRows(peerBuffers []bench.Kind) []row {
-	t := table{peerBuffers: peerBuffers}
+func allRows(peerBuffers []bench.Kind, cpus int) []row {
+	t := table{peerBuffers: peerBuffers, cpus: cpus}
+	t.service()
 	t.smallSends()
 	t.largeSends()
-	t.ourOwnSends()
 	t.touchedSends()
+	t.persistentSends()
+	t.ourOwnSends()
 	t.sweep()
 	t.cacheHits()
 	t.cacheGrowth()
@@ -66,6 +76,7 @@ func send(kind bench.Kind, size bench.Size) job {
 
 func (j job) by(peer contestant) job { j.Peer = peer; return j }
 func (j job) persistent() job        { j.Mode = bench.Persistent; return j }
+func (j job) batched() job           { j.Mode = bench.Batch; return j }
 func (j job) pushed() job            { j.Push = true; return j }
 func (j job) touched() job           { j.Touch = true; return j }
 
@@ -76,7 +87,7 @@ func (t *table) mpi(peer contestant, j job) (jobs []job) {
 		kinds = []bench.Kind{bench.CUDA}
 	}
 	for _, kind := range kinds {
-		for _, mode := range bench.Modes {
+		for _, mode := range []bench.Mode{bench.Plain, bench.Persistent} {
 			jobs = append(jobs, job{Bench: sendBench, Peer: peer, Buffer: kind, Mode: mode, Size: j.Size, Touch: j.Touch})
 		}
 	}
@@ -92,14 +103,22 @@ func (t *table) race(parts []any, m metric, target float64, j job) {
 	t.add(append(parts, j.Size), m, target, j, peers...)
 }
 
-func (t *table) smallSends() {
-	for _, mode := range bench.Modes {
-		tiny, page := send(bench.Anon, 8), send(bench.Anon, 4*kib)
-		tiny.Mode, page.Mode = mode, mode
-		t.race(name("small", "latency", mode), latency, 1, tiny)
-		t.race(name("small", "rate", mode), messageRate(8), 1, tiny)
-		t.race(name("small", "latency", mode), latency, 1.1, page)
+func (t *table) service() {
+	for _, clients := range []int{1, 16, 200} {
+		j, target := job{Bench: serviceBench, Peer: pinpool, Conns: clients, Size: 128}, 1.5
+		if clients == 1 {
+			target = t.byMachine(2, 1.5)
+		}
+		t.add(name("service", "calls", clients), callRate, target, j, j.by(sockets))
+		t.add(name("service", "p99", clients), slowCall, t.byMachine(1, noTarget), j, j.by(sockets))
 	}
+}
+
+func (t *table) smallSends() {
+	j := send(bench.Anon, 8)
+	t.race(name("small", "latency", j.Mode), latency, t.byMachine(0.75, 0.8), j)
+	t.race(name("small", "rate", j.Mode), messageRate(8), t.byMachine(1.2, 1), j)
+	t.race(name("small", "rate", bench.Batch), messageRate(8), t.byMachine(3, 2), j.batched())
 }
 
 func (t *table) largeSends() {
@@ -111,8 +130,9 @@ func (t *table) largeSends() {
 			continue
 		}
 		t.race(name("push", bench.Pool), bandwidth, 5, send(bench.Pool, size).pushed())
+		t.race(name("large", bench.Anon), bandwidth, t.byMachine(1.5, 1), send(bench.Anon, size))
+		t.race(name("large", bench.Heap), bandwidth, 1, send(bench.Heap, size))
 		for _, kind := range []bench.Kind{bench.Anon, bench.Heap} {
-			t.race(name("large", kind), bandwidth, 1, send(kind, size))
 			t.race(name("push", kind), bandwidth, 1.4, send(kind, size).pushed())
 		}
 	}
@@ -121,10 +141,6 @@ func (t *table) largeSends() {
 func (t *table) ourOwnSends() {
 	for _, size := range []bench.Size{64 * kib, mib, 16 * mib} {
 		t.add(name("readonly", size), bandwidth, 0.97, send(bench.ShmRO, size), send(bench.Shm, size))
-	}
-	for _, j := range []job{send(bench.Anon, 8), send(bench.Anon, 4*kib), send(bench.ShmRO, 64*kib), send(bench.Pool, mib), send(bench.Anon, mib)} {
-		t.add(name("persistent", "latency", j.Buffer, j.Size), latency, 1, j.persistent(), j)
-		t.add(name("persistent", "bandwidth", j.Buffer, j.Size), bandwidth, 1, j.persistent(), j)
 	}
 	for _, kind := range []bench.Kind{bench.Anon, bench.Pool} {
 		for size := bench.Size(16); size <= 64*mib; size *= 2 {
@@ -137,24 +153,56 @@ func (t *table) ourOwnSends() {
 	}
 }
 
+var (
+	smallTouchedSizes = []bench.Size{64, 512, 4 * kib, 16 * kib}
+	largeTouchedSizes = []bench.Size{64 * kib, mib, 16 * mib}
+	chartSizes        = []bench.Size{8, 64, 512, 4 * kib, 16 * kib, 64 * kib, 256 * kib, mib, 4 * mib, 16 * mib}
+)
+
 func (t *table) touchedSends() {
-	for _, size := range []bench.Size{4 * kib, 64 * kib, mib, 16 * mib} {
-		for _, kind := range []bench.Kind{bench.Anon, bench.Pool} {
-			t.race(name("touch", "latency", kind), latency, noTarget, send(kind, size).touched())
-			t.race(name("touch", "bandwidth", kind), bandwidth, noTarget, send(kind, size).touched())
+	race := func(kind bench.Kind, size bench.Size, latencyTarget, bandwidthTarget float64) {
+		t.race(name("touch", "latency", kind), latency, latencyTarget, send(kind, size).touched())
+		t.race(name("touch", "bandwidth", kind), bandwidth, bandwidthTarget, send(kind, size).touched())
+	}
+	for _, size := range smallTouchedSizes {
+		for _, kind := range []bench.Kind{bench.Anon, bench.Heap, bench.Pool} {
+			race(kind, size, 1, 1)
+		}
+	}
+	for _, size := range largeTouchedSizes {
+		race(bench.Pool, size, t.byMachine(0.6, 0.8), noTarget)
+		for _, kind := range []bench.Kind{bench.Anon, bench.Heap} {
+			race(kind, size, t.byMachine(0.7, 0.85), t.byMachine(1.3, 1.1))
+			j := send(kind, size).touched()
+			t.add(name("touch", "copy", kind, size), latency, t.byMachine(0.9, 0.95), j, t.mpi(openMPICopy, j)...)
 		}
 	}
 }
 
-var chartSizes = []bench.Size{8, 64, 512, 4 * kib, 16 * kib, 64 * kib, 256 * kib, mib, 4 * mib, 16 * mib}
+func (t *table) persistentSends() {
+	hold := func(group string, j job) {
+		t.add(name(group, "latency", j.Buffer, j.Size), latency, 1, j.persistent(), j)
+		t.add(name(group, "bandwidth", j.Buffer, j.Size), bandwidth, 1, j.persistent(), j)
+	}
+	for _, j := range []job{send(bench.Anon, 8), send(bench.Anon, 4*kib), send(bench.ShmRO, 64*kib), send(bench.Pool, mib), send(bench.Anon, mib)} {
+		hold("persistent", j)
+	}
+	for _, size := range chartSizes {
+		hold("persistent/touch", send(bench.Anon, size).touched())
+	}
+	for _, size := range largeTouchedSizes {
+		hold("persistent/touch", send(bench.Pool, size).touched())
+	}
+}
 
 // sweep adds what the chart needs.
 func (t *table) sweep() {
 	for _, size := range chartSizes {
-		t.race(name("sizes", bench.Pool), bandwidth, noTarget, send(bench.Pool, size))
-		t.race(name("sizes", bench.ShmRO), bandwidth, noTarget, send(bench.ShmRO, size))
-		t.race(name("sizes", bench.Anon), bandwidth, noTarget, send(bench.Anon, size))
-		t.add(name("sizes", sockets, size), bandwidth, noTarget, send(bench.Anon, size), send(bench.Anon, size).by(sockets))
+		for _, kind := range []bench.Kind{bench.Pool, bench.ShmRO, bench.Anon} {
+			t.race(name("sizes", kind), bandwidth, noTarget, send(kind, size).touched())
+		}
+		j := send(bench.Anon, size).touched()
+		t.add(name("sizes", sockets, size), bandwidth, noTarget, j, j.by(sockets))
 	}
 }
 
@@ -168,7 +216,7 @@ func (t *table) cacheHits() {
 	for _, c := range []struct {
 		regions, threads int
 		target           float64
-	}{{1, 1, 0.6}, {1000, 1, 0.6}, {100_000, 1, 1}, {1, 2, 0.5}, {1000, 2, 0.5}, {1000, 16, 0.1}} {
+	}{{1, 1, 0.6}, {1000, 1, 0.5}, {100_000, 1, 1}, {1, 2, 0.5}, {1000, 2, 0.5}, {1000, 16, 0.1}} {
 		for _, memory := range []bench.Memory{bench.Declared, bench.GoHeap} {
 			t.add(name("cache", "hit", memory, fmt.Sprintf("%dx%d", c.regions, c.threads)), hitTime, c.target,
 				lookUp(memory, c.regions, c.threads), ucxLookUp(c.regions, c.threads))
@@ -213,12 +261,16 @@ func echo(conns, callers int, size bench.Size) job {
 func (t *table) scale() {
 	idle := echo(1000, 0, 8)
 	t.add(name("scale", "idle", "cpu"), cpuUse, 0.1, idle)
-	t.add(name("scale", "idle", "threads"), serverThreads, float64(runtime.NumCPU()+16), idle)
+	t.add(name("scale", "idle", "threads"), serverThreads, float64(t.cpus+16), idle)
 	t.add(name("scale", "idle", "memory"), connMemory, 256, idle)
 
 	for _, size := range []bench.Size{8, 4 * kib, 64 * kib} {
-		busy := echo(8*runtime.NumCPU(), 8*runtime.NumCPU(), size)
-		t.add(name("scale", "busy", size), messageRate(size), 1, busy, busy.by(sockets))
+		busy := echo(8*t.cpus, 8*t.cpus, size)
+		target := 1.0
+		if size == 64*kib {
+			target = t.byMachine(1.3, 1)
+		}
+		t.add(name("scale", "busy", size), messageRate(size), target, busy, busy.by(sockets))
 	}
 
 	inTurn, atOnce := echo(6, 1, 8), echo(6, 6, 8)

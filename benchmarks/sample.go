@@ -31,13 +31,14 @@ var contestants = []contestant{pinpool, openMPI, ucx, mpich, openMPICopy, socket
 type benchmark string
 
 const (
-	sendBench   benchmark = "send"
-	cacheBench  benchmark = "cache"
-	poolBench   benchmark = "pool"
-	echoBench   benchmark = "echo"
-	matchBench  benchmark = "match"
-	uploadBench benchmark = "upload"
-	crowdBench  benchmark = "crowd"
+	sendBench    benchmark = "send"
+	cacheBench   benchmark = "cache"
+	poolBench    benchmark = "pool"
+	echoBench    benchmark = "echo"
+	serviceBench benchmark = "service"
+	matchBench   benchmark = "match"
+	uploadBench  benchmark = "upload"
+	crowdBench   benchmark = "crowd"
 )
 
 // A job is one contestant in one case. Each benchmark uses only some of the fields.
@@ -76,6 +77,10 @@ type figures struct {
 	LatencyNS      float64 `json:"latency_ns,omitempty"`
 	BytesPerSecond float64 `json:"bytes_per_second,omitempty"`
 	Path           string  `json:"path,omitempty"`
+
+	CallsPerSecond float64 `json:"calls_per_second,omitempty"`
+	MedianNS       float64 `json:"median_ns,omitempty"`
+	P99NS          float64 `json:"p99_ns,omitempty"`
 
 	HitNS        float64 `json:"hit_ns,omitempty"`
 	MissNS       float64 `json:"miss_ns,omitempty"`
@@ -153,6 +158,8 @@ func formatAs(format string) func(float64) string {
 var (
 	latency       = metric{of: func(f figures) float64 { return f.LatencyNS }, format: bench.FormatTime}
 	bandwidth     = metric{of: func(f figures) float64 { return f.BytesPerSecond }, format: bench.FormatRate, moreIsBetter: true}
+	callRate      = metric{of: func(f figures) float64 { return f.CallsPerSecond }, format: formatAs("%.0f/s"), moreIsBetter: true}
+	slowCall      = metric{of: func(f figures) float64 { return f.P99NS }, format: bench.FormatTime}
 	hitTime       = metric{of: func(f figures) float64 { return f.HitNS }, format: bench.FormatTime}
 	missTime      = metric{of: func(f figures) float64 { return f.MissNS }, format: bench.FormatTime}
 	endTime       = metric{of: func(f figures) float64 { return f.InvalidateNS }, format: bench.FormatTime}
