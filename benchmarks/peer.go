@@ -111,6 +111,9 @@ func openMPIArgs(j job) string {
 	}
 	switch j.Peer {
 	case ucx:
+		if j.Buffer != bench.CUDA {
+			args += " --mca btl self" // No message uses the others, and setting them up takes a second.
+		}
 		return args + " --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=" + transports
 	case openMPICopy:
 		args += " --mca smsc ^cma"
