@@ -20,8 +20,7 @@ type flow struct {
 	parts    []part
 	bufs     []transport.Buf
 	requests []transport.Request // one for each part; nil if the flow makes blocking calls
-	status   transport.Status    // of the latest request
-	paths    pathTally           // of those that were not eager, for which counting costs too little to show
+	paths    pathTally           // of the first, and of those that were not eager, for which counting costs too little to show
 }
 
 // prepare gives f its messages, in memory. The caller must free f, also after an error.
@@ -117,11 +116,12 @@ func (f *flow) startEach() (err error) {
 
 func (f *flow) waitEach(ctx context.Context) (err error) {
 	for i := 0; i < f.count && err == nil; i++ {
-		if f.status, err = f.requests[i].Wait(ctx); f.status.Path != transport.PathEager {
-			f.paths.add(f.status)
+		var status transport.Status
+		if status, err = f.requests[i].Wait(ctx); status.Path != transport.PathEager || len(f.paths) == 0 {
+			f.paths.add(status)
 		}
-		if err == nil && (f.status.Len != f.size || f.touch) {
-			err = f.inspect(i, f.status.Len)
+		if err == nil && (status.Len != f.size || f.touch) {
+			err = f.inspect(i, status.Len)
 		}
 		if f.mode == Plain {
 			f.requests[i].Free()
@@ -149,7 +149,7 @@ func (t *pathTally) add(status transport.Status) {
 // usualStatus returns the status of the latest message on the path that most took.
 func (f *flow) usualStatus() transport.Status {
 	if len(f.paths) == 0 {
-		return f.status
+		return transport.Status{}
 	}
 	return slices.MaxFunc(f.paths, func(a, b pathCount) int { return a.messages - b.messages }).latest
 }
@@ -175,7 +175,7 @@ func (f *flow) inspect(i, n int) error {
 	switch {
 	case n != f.size:
 		return fmt.Errorf("a message of %d bytes arrived with %d", f.size, n)
-	case !f.sending && bytes.IndexByte(f.parts[i].bytes, 0) >= 0:
+	case !f.sending && hasZero(f.parts[i].bytes):
 		return errCorrupt
 	}
 	return nil
