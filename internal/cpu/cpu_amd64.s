@@ -1,4 +1,8 @@
+#include "go_asm.h"
 #include "textflag.h"
+
+// PREFETCHW (AX), which the assembler lacks.
+#define PREFETCHW_AX BYTE $0x0f; BYTE $0x0d; BYTE $0x08
 
 TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
@@ -9,7 +13,7 @@ TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-16
 	MOVQ lines+8(FP), CX
 
 next:
-	BYTE $0x0f; BYTE $0x0d; BYTE $0x08 // PREFETCHW (AX), which the assembler lacks
+	PREFETCHW_AX
 	ADDQ $64, AX
 	DECQ CX
 	JG   next
@@ -35,4 +39,36 @@ next:
 	DECQ       CX
 	JG         next
 	SFENCE                // these stores are not ordered otherwise
+	RET
+
+TEXT ·claimLines(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ lines+16(FP), CX
+	MOVQ DI, AX // the next line to claim
+	MOVQ $const_linesAhead, DX
+
+first:
+	PREFETCHW_AX
+	ADDQ $64, AX
+	DECQ DX
+	JG   first
+
+next:
+	CMPQ CX, $const_linesAhead
+	JLE  copy // the lines behind dst may be in the reader's hands
+	PREFETCHW_AX
+	ADDQ $64, AX
+
+copy:
+	PREFETCHT1 4096(SI)
+	VMOVDQU    (SI), Y0
+	VMOVDQU    32(SI), Y1
+	VMOVDQU    Y0, (DI)
+	VMOVDQU    Y1, 32(DI)
+	ADDQ       $64, SI
+	ADDQ       $64, DI
+	DECQ       CX
+	JG         next
+	VZEROUPPER
 	RET

@@ -127,7 +127,9 @@ func FuzzRing(f *testing.F) {
 		return tt.Words(stampOf(firstCursor.slots+n, link.Header{Kind: tt.FrameEager}, length))
 	}
 	f.Add(slices.Concat(stamp(0, 8), stamp(1, maxPayload), stamp(2, inlineSize+1)), firstCursor.word(), uint64(0))
+	f.Add(slices.Concat(stamp(0, inAnnex), stamp(1, inAnnex|maxPayload), stamp(2, maxPayload)), firstCursor.word(), uint64(0))
 	f.Add(stamp(0, maxPayload+1), uint64(0), uint64(1))
+	theirAnnex := new([annexSize]byte)
 	f.Fuzz(func(t *testing.T, stamps []byte, consumed, ended uint64) {
 		own, peer := new(region), new(region)
 		for i := 0; i < slotCount && len(stamps) >= 8; i, stamps = i+1, stamps[8:] {
@@ -136,7 +138,9 @@ func FuzzRing(f *testing.F) {
 		peer.consumed.Store(consumed)
 		peer.ended.Store(ended)
 		var r ring
-		r.init(own, peer, func() {})
+		r.init(own, peer, func() {}, func(int) error { return errors.ErrUnsupported })
+		r.peerAnnex.Store(theirAnnex)
+		defer r.annex.close()
 
 		frame, err := r.Peek()
 		for frames := 1; frame != nil; frames++ {

@@ -17,6 +17,7 @@ const (
 	packetSegment                  // segment id (8), size (8), writable (1); and a descriptor
 	packetRetire                   // segment id (8)
 	packetNotice                   // for package ipc
+	packetAnnex                    // a descriptor
 )
 
 // inbox reads the socket. Mostly the sleeping goroutine does that, but a
@@ -90,6 +91,8 @@ func (l *shmLink) onPacket(p packet) error {
 	switch {
 	case kind == packetSegment && len(body) == 17 && !l.copyOnly:
 		return l.imports.add(segmentID(wire.Uint64(body)), int64(wire.Uint64(body[8:])), body[16] != 0, p)
+	case kind == packetAnnex && len(body) == 0:
+		return l.mapAnnex(p)
 	case p.fd != noFD:
 		return link.Violation("a descriptor that nobody asked for")
 	case kind == packetDoorbell && len(body) == 0:

@@ -13,6 +13,7 @@ import (
 // shmLink implements link.Link, link.Catcher and link.Lane.
 //
 // Lock order: the engine's lock, inbox.mu, then imports.mu, the GPU lane's or socket.mu;
+// the engine's lock, annex.mu, socket.mu;
 // and the engine's lock, processFiles, fileTable.mu, exports.mu, socket.mu. The
 // engine's lock guards the ring, memory and the copiers.
 type shmLink struct {
@@ -43,7 +44,7 @@ type shmLink struct {
 
 // open makes the link ready once the handshake has succeeded.
 func (l *shmLink) open() (err error) {
-	l.init(l.own, l.peer, l.socket.ring)
+	l.init(l.own, l.peer, l.socket.ring, func(fd int) error { return l.socket.send([]byte{packetAnnex}, fd) })
 	l.inbox.init(l.socket, l.onPacket)
 	l.gpus.Notify = func(notice []byte) { l.socket.post(append([]byte{packetNotice}, notice...)) }
 	if !l.copyOnly {
@@ -90,7 +91,7 @@ func (l *shmLink) Close() error {
 	if l.files != nil {
 		err = errors.Join(err, l.files.leave(l.exports))
 	}
-	return errors.Join(err, l.unmapRegions())
+	return errors.Join(err, l.unmapAnnexes(), l.unmapRegions())
 }
 
 func (l *shmLink) unmapRegions() error { return errors.Join(l.own.unmap(), l.peer.unmap()) }

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -20,8 +19,6 @@ import (
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
-
-func (r *region) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(r)), regionSize) }
 
 // offences are what must end a connection. The victim has a large receive posted for tag 1.
 var offences = map[string]func(rogue){
@@ -34,6 +31,14 @@ var offences = map[string]func(rogue){
 		r.link.own.slots[number%slotCount].stamp.Store(stampOf(number, link.Header{Kind: tt.FrameEager}, dataSize+1))
 		r.packet([]byte{packetDoorbell})
 	},
+	"frame in an annex never passed": func(r rogue) {
+		number := r.link.written.slots
+		r.link.own.slots[number%slotCount].stamp.Store(stampOf(number, link.Header{Kind: tt.FrameEager}, inAnnex|minAnnexed))
+		r.packet([]byte{packetDoorbell})
+	},
+	"annex that can shrink":      func(r rogue) { r.packet([]byte{packetAnnex}, newMemfd(r, annexSize, 0)) },
+	"short annex":                func(r rogue) { r.packet([]byte{packetAnnex}, newMemfd(r, annexSize/2, annexSeals)) },
+	"annex without a descriptor": func(r rogue) { r.packet([]byte{packetAnnex}) },
 	"reads ahead of the writer": func(r rogue) {
 		r.link.own.consumed.Store(cursor{firstCursor.slots + 10*slotCount, firstCursor.bytes}.word())
 		for r.victim.Send(r.Ctx, 1, nil) == nil { //nolint:revive // until the ring is full

@@ -34,7 +34,9 @@ type region struct {
 	armed atomic.Uint64
 	// ended is stored after the last slot.
 	ended atomic.Uint64
-	_     [apart - 16]byte
+	// hasAnnex says that the owner has mapped the other side's annex.
+	hasAnnex atomic.Uint64
+	_        [apart - 24]byte
 
 	// consumed is the cursor up to which the owner has finished with the other
 	// region's frames. The peer loads it when its ring looks full.
@@ -62,60 +64,69 @@ const regionSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_FUTURE_W
 
 // newRegion returns a region and its descriptor, which the caller closes.
 func newRegion() (*region, int, error) {
-	fd, err := unix.MemfdCreate("pinpool-ring", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	memory, fd, err := newSealedFile("pinpool-ring", regionSize, regionSeals)
 	if err != nil {
-		return nil, -1, fmt.Errorf("shm: memfd_create: %w; if descriptors ran out, raise ulimit -n", err)
+		return nil, noFD, fmt.Errorf("shm: making a ring of %d bytes: %w; check the limits on descriptors (ulimit -n), memory and file size", regionSize, err)
 	}
-	r, err := setUpRegion(fd)
-	if err != nil {
-		_ = unix.Close(fd)
-		return nil, -1, fmt.Errorf("shm: making a ring of %d bytes: %w; check the limits on memory and file size", regionSize, err)
-	}
+	r := (*region)(unsafe.Pointer(&memory[0]))
+	r.consumed.Store(firstCursor.word())
 	return r, fd, nil
 }
 
-func setUpRegion(fd int) (*region, error) {
-	// With its pages reserved, a lack of memory is an error now and not a SIGBUS later.
-	err := error(unix.EINTR)
-	for errors.Is(err, unix.EINTR) {
-		err = unix.Fallocate(fd, 0, 0, int64(regionSize))
-	}
-	if err != nil {
-		return nil, os.NewSyscallError("fallocate", err)
-	}
-	r, err := mapRegion(fd, unix.PROT_READ|unix.PROT_WRITE)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, regionSeals|unix.F_SEAL_SEAL); err != nil {
-		return nil, errors.Join(os.NewSyscallError("sealing", err), r.unmap())
-	}
-	r.consumed.Store(firstCursor.word())
-	return r, nil
-}
-
-// openRegion maps the peer's region, if reading it can never fault.
+// openRegion maps the peer's region.
 func openRegion(fd int) (*region, error) {
-	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
-	if err != nil || seals&regionSeals != regionSeals {
-		return nil, link.Violation("its ring is not a sealed memfd")
+	if !isSealedFile(fd, regionSize, regionSeals) {
+		return nil, link.Violation("its ring is not a sealed memfd of %d bytes in ordinary pages", regionSize)
 	}
-	var file unix.Stat_t
-	var fs unix.Statfs_t
-	if unix.Fstat(fd, &file) != nil || file.Size != int64(regionSize) || unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
-		return nil, link.Violation("its ring is not %d bytes of ordinary pages", regionSize)
-	}
-	return mapRegion(fd, unix.PROT_READ)
+	memory, err := unix.Mmap(fd, 0, regionSize, unix.PROT_READ, unix.MAP_SHARED)
+	return (*region)(unsafe.Pointer(unsafe.SliceData(memory))), os.NewSyscallError("mmap", err)
 }
 
-func mapRegion(fd, prot int) (*region, error) {
-	p, err := unix.MmapPtr(fd, 0, nil, uintptr(regionSize), prot, unix.MAP_SHARED)
-	return (*region)(p), os.NewSyscallError("mmap", err)
-}
+func (r *region) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(r)), regionSize) }
 
 func (r *region) unmap() error {
 	if r == nil {
 		return nil
 	}
-	return os.NewSyscallError("munmap", unix.MunmapPtr(unsafe.Pointer(r), uintptr(regionSize)))
+	return os.NewSyscallError("munmap", unix.Munmap(r.bytes()))
+}
+
+// newSealedFile makes a memfd, and maps it for writing before it sets the seals.
+func newSealedFile(name string, size, seals int) (memory []byte, fd int, err error) {
+	if fd, err = unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING); err != nil {
+		return nil, noFD, os.NewSyscallError("memfd_create", err)
+	}
+	if memory, err = fillAndSeal(fd, size, seals); err != nil {
+		_ = unix.Close(fd)
+		return nil, noFD, err
+	}
+	return memory, fd, nil
+}
+
+func fillAndSeal(fd, size, seals int) ([]byte, error) {
+	// With its pages reserved, a lack of memory is an error now and not a SIGBUS later.
+	err := error(unix.EINTR)
+	for errors.Is(err, unix.EINTR) {
+		err = unix.Fallocate(fd, 0, 0, int64(size))
+	}
+	if err != nil {
+		return nil, os.NewSyscallError("fallocate", err)
+	}
+	memory, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, os.NewSyscallError("mmap", err)
+	}
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals|unix.F_SEAL_SEAL); err != nil {
+		return nil, errors.Join(os.NewSyscallError("sealing", err), unix.Munmap(memory))
+	}
+	return memory, nil
+}
+
+// isSealedFile reports whether reading a mapping of the peer's file can never fault.
+func isSealedFile(fd, size, seals int) bool {
+	var file unix.Stat_t
+	var fs unix.Statfs_t
+	has, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
+	return err == nil && has&seals == seals &&
+		unix.Fstat(fd, &file) == nil && file.Size == int64(size) && unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.TMPFS_MAGIC
 }

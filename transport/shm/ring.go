@@ -25,59 +25,51 @@ func (c cursor) since(earlier cursor) cursor {
 	return cursor{c.slots - earlier.slots, c.bytes - earlier.bytes}
 }
 
-// position is where the next frame goes. Writer and reader each work it out
-// from the lengths, so no offset has to be trusted.
-type position struct {
-	cursor
-	offset uint32 // in region.data
+// An area holds the payloads that do not fit their slots: region.data, or an annex.
+// Writer and reader each work out the next offset from the lengths, so none has to be trusted.
+type area struct {
+	bytes  []byte
+	offset uint32
 }
 
-// after returns the position behind a frame with a payload of n bytes. One that
-// is not inline ends at the new offset, less its padding; it never wraps.
-func (p position) after(n uint32) (next position, start uint32) {
-	p.slots++
-	if n <= inlineSize {
-		return p, 0
-	}
+// place returns where the next payload of n bytes begins and its padding ends, and how
+// much of the area it uses up. It never wraps.
+func (a *area) place(n uint32) (start, end, used uint32) {
 	padded := (n + lineSize - 1) &^ (lineSize - 1)
-	if p.offset+padded > dataSize {
-		p.bytes += dataSize - p.offset
-		p.offset = 0
+	if left := uint32(len(a.bytes)) - a.offset; padded > left {
+		return 0, padded, left + padded
 	}
-	start = p.offset
-	p.bytes += padded
-	p.offset += padded
-	return p, start
+	return a.offset, a.offset + padded, padded
 }
 
 // A stamp holds, from the top: the low 16 bits of the slot's number, the kind,
-// the ticket and the payload's length.
-const stampLengthBits = 24
+// the ticket, whether the payload is in the annex, and its length.
+const (
+	stampLengthBits = 24
+	inAnnex         = 1 << (stampLengthBits - 1)
+)
 
 func stampOf(number uint32, h link.Header, length int) uint64 {
 	return uint64(number)<<48 | uint64(h.Kind)<<40 | uint64(h.Ticket)<<stampLengthBits | uint64(length)
 }
-
-// A word in region.armed is a count of the times it was armed, above these bits.
-const (
-	wantsFrames = 1 << iota
-	wantsRoom
-	nextArming
-)
 
 // ring is this side's view of both directions.
 type ring struct {
 	own, peer *region
 	doorbell  func()
 
-	written    position
+	written    cursor
+	out        [2]area // the region's, and the annex while it is open
+	annex      annex
 	freed      cursor // of written, as last loaded from the peer
 	readAtSend uint32 // read.slots at the last Send
 	blocked    bool   // the last Send found no room
 
-	read      position
-	afterPeek position
-	published cursor // of read
+	read      cursor
+	in        [2]area
+	peerAnnex atomic.Pointer[[annexSize]byte] // stored by whoever reads the socket
+	peeked    uint32                          // the low bits of the frame's stamp
+	published cursor                          // of read
 	frame     link.Frame
 	caughtUp  bool // the last Catch found no frame at first
 
@@ -87,9 +79,11 @@ type ring struct {
 	fence   atomic.Uint32
 }
 
-func (r *ring) init(own, peer *region, doorbell func()) {
+func (r *ring) init(own, peer *region, doorbell func(), passAnnex func(fd int) error) {
 	r.own, r.peer, r.doorbell = own, peer, doorbell
-	r.written.cursor, r.freed, r.read.cursor, r.published = firstCursor, firstCursor, firstCursor, firstCursor
+	r.out[0].bytes, r.in[0].bytes, r.annex.peer, r.annex.pass = own.data[:], peer.data[:], peer, passAnnex
+	r.written, r.freed, r.read, r.published = firstCursor, firstCursor, firstCursor, firstCursor
+	r.readAtSend = firstCursor.slots
 }
 
 // MaxPayload implements link.Link.
@@ -97,52 +91,83 @@ func (r *ring) MaxPayload() int { return maxPayload }
 
 // Send implements link.Link.
 func (r *ring) Send(h link.Header, payload []byte) (sent bool, err error) {
-	next, start := r.written.after(uint32(len(payload)))
-	if !r.fits(next) {
-		if ok, err := r.findRoom(next); !ok {
+	if len(payload) > inlineSize {
+		return r.sendLong(h, payload)
+	}
+	if r.written.slots-r.freed.slots >= slotCount {
+		if ok, err := r.findRoom(0, dataSize); !ok {
 			return false, err
 		}
 	}
 	defer safecopy.End(safecopy.Begin(), &err)
 	s := &r.own.slots[r.written.slots%slotCount]
-	if len(payload) <= inlineSize {
-		copy(s.inline[:], payload)
-	} else {
-		copy(r.own.data[start:], payload)
-	}
-	s.word = h.Word
-	s.stamp.Store(stampOf(r.written.slots, h, len(payload)))
-	r.written = next
-	r.wake(wantsFrames)
-
-	// The peer read these lines a lap ago, so the next stores would wait for them.
-	cpu.PrefetchForWrite(&r.own.slots[(next.slots+slotsAhead)%slotCount].inline[0], 1)
-	// In a stream there is no idle time to hide this in, and it only competes with the reader.
-	if len(payload) > inlineSize && r.read.slots != r.readAtSend {
-		r.prefetchData(uint32(len(payload)))
-	}
-	r.readAtSend = r.read.slots
+	copy(s.inline[:], payload)
+	r.commit(s, h, len(payload))
 	return true, nil
+}
+
+func (r *ring) sendLong(h link.Header, payload []byte) (sent bool, err error) {
+	a, length, conversing := &r.out[0], len(payload), r.read.slots != r.readAtSend
+	if length >= minAnnexed && !conversing {
+		defer r.annex.leave(&r.written)
+		if r.out[1].bytes = r.annex.enter(length); r.out[1].bytes != nil {
+			a, length = &r.out[1], length|inAnnex
+		}
+	}
+	start, end, used := a.place(uint32(len(payload)))
+	if !r.fits(used, len(a.bytes)) {
+		if ok, err := r.findRoom(used, len(a.bytes)); !ok {
+			return false, err
+		}
+	}
+	defer safecopy.End(safecopy.Begin(), &err)
+	cpu.CopyToShared(a.bytes[start:end], payload)
+	a.offset, r.written.bytes = end, r.written.bytes+used
+	r.commit(&r.own.slots[r.written.slots%slotCount], h, length)
+
+	r.prefetch(a, uint32(len(payload)), conversing)
+	return true, nil
+}
+
+// bytesAhead is about what a stream writes while one line comes back from the reader.
+const bytesAhead = 1024
+
+// prefetch takes lines back from the reader for more payloads of n bytes. A conversation has idle time for
+// all of the next. A stream has none, and it pays only for those that are too short to prefetch for themselves.
+func (r *ring) prefetch(a *area, n uint32, conversing bool) {
+	start, end, used := a.place(n)
+	if !conversing {
+		start, end, used = start+bytesAhead, end+bytesAhead, used+bytesAhead
+	}
+	if (conversing || n <= bytesAhead) && end <= uint32(len(a.bytes)) && r.fits(used, len(a.bytes)) {
+		cpu.PrefetchForWrite(&a.bytes[start], int(end-start)/lineSize)
+	}
+}
+
+// commit hands the next slot, s, to the peer.
+func (r *ring) commit(s *slot, h link.Header, length int) {
+	s.word = h.Word
+	s.stamp.Store(stampOf(r.written.slots, h, length))
+	r.written.slots++
+	r.readAtSend = r.read.slots
+	r.wake(wantsFrames)
+	// The peer read this line a lap ago, so the next stores would wait for it.
+	cpu.PrefetchForWrite(&r.own.slots[(r.written.slots+slotsAhead)%slotCount].inline[0], 1)
 }
 
 // slotsAhead is far enough that the peer is not polling the slot yet.
 const slotsAhead = 4
 
-// prefetchData gets ready for another payload of n bytes, where the peer has finished reading.
-func (r *ring) prefetchData(n uint32) {
-	if next, start := r.written.after(n); r.fits(next) {
-		cpu.PrefetchForWrite(&r.own.data[start], int(n+lineSize-1)/lineSize)
-	}
-}
-
-func (r *ring) fits(next position) bool {
-	used := next.since(r.freed)
-	return used.slots <= slotCount && used.bytes <= dataSize
+// fits reports whether there is a slot, and room for some bytes in an area of a size. The
+// cursor counts the bytes of both areas together, which errs on the safe side for each.
+func (r *ring) fits(bytes uint32, size int) bool {
+	used := r.written.since(r.freed)
+	return used.slots < slotCount && (bytes == 0 || used.bytes+bytes <= uint32(size))
 }
 
 // findRoom looks how far the peer has come. While armed it asks for the
 // doorbell first, since nobody will look again.
-func (r *ring) findRoom(next position) (bool, error) {
+func (r *ring) findRoom(bytes uint32, size int) (bool, error) {
 	r.blocked = true
 	if r.arming&(wantsFrames|wantsRoom) == wantsFrames {
 		r.Arm()
@@ -152,7 +177,7 @@ func (r *ring) findRoom(next position) (bool, error) {
 		return false, link.Violation("it claims to have read frames that were never written")
 	}
 	r.freed = freed
-	r.blocked = !r.fits(next)
+	r.blocked = !r.fits(bytes, size)
 	return !r.blocked, nil
 }
 
@@ -169,14 +194,19 @@ func (r *ring) Peek() (*link.Frame, error) {
 		}
 		return nil, nil
 	}
-	length := uint32(stamp) & (1<<stampLengthBits - 1)
-	if length > maxPayload {
+	r.peeked = uint32(stamp) & (1<<stampLengthBits - 1)
+	if r.peeked&inAnnex != 0 && r.in[1].bytes == nil {
+		theirs := r.peerAnnex.Load()
+		if theirs == nil {
+			return nil, link.Violation("a frame in an annex that it never passed")
+		}
+		r.in[1].bytes = theirs[:]
+	}
+	if length := r.peeked &^ inAnnex; length > maxPayload {
 		return nil, link.Violation("a frame of %d bytes", length)
 	}
-	var start uint32
-	r.afterPeek, start = r.read.after(length)
 	r.frame.Header = link.Header{Kind: uint8(stamp >> 40), Ticket: link.Ticket(stamp >> stampLengthBits), Word: s.word}
-	r.frame.Payload = r.payload(s, start, length)
+	r.frame.Payload = r.payload(s, r.peeked)
 	return &r.frame, nil
 }
 
@@ -187,43 +217,53 @@ const streamPauses = 32
 // Catch implements link.Catcher.
 func (r *ring) Catch(h link.Header, dst []byte, polls int, held *lock.Mutex) int {
 	s := &r.peer.slots[r.read.slots%slotCount]
-	want, room := stampOf(r.read.slots, h, 0), uint64(min(len(dst), maxPayload))
-	if polls > 0 && r.caughtUp && r.read.slots-r.readAtSend > 1 {
+	if polls > 0 {
+		r.poll(s, polls, held)
+	}
+	length := s.stamp.Load() ^ stampOf(r.read.slots, h, 0) // huge unless number, kind and ticket are as wanted
+	if length&^inAnnex > uint64(min(len(dst), maxPayload)) || s.word != h.Word || length&inAnnex != 0 && r.in[1].bytes == nil {
+		return -1
+	}
+	n := copy(dst, r.payload(s, uint32(length)))
+	r.advance(uint32(length))
+	return n
+}
+
+// poll waits a little for the next frame, in s.
+func (r *ring) poll(s *slot, polls int, held *lock.Mutex) {
+	if r.caughtUp && r.read.slots-r.readAtSend > 1 {
 		for range streamPauses {
 			cpu.Pause()
 		}
 	}
-	stamp := s.stamp.Load()
-	r.caughtUp = (stamp^want)>>48 != 0
-	for ; (stamp^want)>>48 != 0 && polls > 0 && !held.Wanted(); polls-- {
+	empty := func() bool { return uint16(s.stamp.Load()>>48) != uint16(r.read.slots) }
+	for r.caughtUp = empty(); polls > 0 && empty() && !held.Wanted(); polls-- {
 		cpu.Pause()
-		stamp = s.stamp.Load()
 	}
-	length := stamp ^ want // huge unless number, kind and ticket are as wanted
-	if length > room || s.word != h.Word {
-		return -1
-	}
-	next, start := r.read.after(uint32(length))
-	copy(dst, r.payload(s, start, uint32(length)))
-	r.advanceTo(next)
-	return int(length)
 }
 
-func (r *ring) payload(s *slot, start, length uint32) []byte {
+// payload is that of the frame in s. The length may have the bit inAnnex.
+func (r *ring) payload(s *slot, length uint32) []byte {
 	if length <= inlineSize {
 		return s.inline[:length]
 	}
-	return r.peer.data[start : start+length]
+	a, n := &r.in[length/inAnnex&1], length&^inAnnex
+	start, _, _ := a.place(n)
+	return a.bytes[start:][:n]
 }
 
 // Advance implements link.Link.
-func (r *ring) Advance() { r.advanceTo(r.afterPeek) }
+func (r *ring) Advance() { r.advance(r.peeked) }
 
-// advanceTo tells the peer in batches, which are small enough that a writer
+// advance tells the peer in batches, which are small enough that a writer
 // without room always has a batch outstanding.
-func (r *ring) advanceTo(next position) {
-	r.read = next
-	if next.slots-r.published.slots >= slotCount/4 || next.bytes-r.published.bytes >= maxPayload {
+func (r *ring) advance(length uint32) {
+	if r.read.slots++; length > inlineSize {
+		a := &r.in[length/inAnnex&1]
+		_, end, used := a.place(length &^ inAnnex)
+		a.offset, r.read.bytes = end, r.read.bytes+used
+	}
+	if r.read.slots-r.published.slots >= slotCount/4 || r.read.bytes-r.published.bytes >= maxPayload {
 		r.publish()
 	}
 }
@@ -231,49 +271,15 @@ func (r *ring) advanceTo(next position) {
 // publishBefore lets the peer see, ahead of a long copy of n bytes, that its
 // frames were read, so that it does not nudge.
 func (r *ring) publishBefore(n int) {
-	if n > 4*maxPayload && r.published != r.read.cursor {
+	if n > 4*maxPayload && r.published != r.read {
 		r.publish()
 	}
 }
 
 func (r *ring) publish() {
-	r.published = r.read.cursor
+	r.published = r.read
 	r.own.consumed.Store(r.published.word())
 	r.wake(wantsRoom)
-}
-
-// wake rings once for each arming of the peer that asks for the event.
-func (r *ring) wake(event uint64) {
-	if arming := r.peer.armed.Load(); arming&event != 0 && arming != r.rungFor {
-		r.rungFor = arming
-		r.doorbell()
-	}
-}
-
-// Nudge implements link.Link.
-func (r *ring) Nudge() {
-	if r.nudged == r.written.slots {
-		return
-	}
-	r.nudged = r.written.slots
-	if cursorOf(r.peer.consumed.Load()).slots != r.written.slots && r.peer.armed.Load()&wantsFrames == 0 {
-		r.doorbell()
-	}
-}
-
-// Arm implements link.Link.
-func (r *ring) Arm() {
-	r.arming = r.arming&^(nextArming-1) + nextArming | wantsFrames
-	if r.blocked {
-		r.arming |= wantsRoom
-	}
-	r.own.armed.Store(r.arming)
-}
-
-// Disarm implements link.Link.
-func (r *ring) Disarm() {
-	r.arming &^= nextArming - 1
-	r.own.armed.Store(r.arming)
 }
 
 // SetWithdrawn implements link.Lane.
