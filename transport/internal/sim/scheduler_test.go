@@ -275,3 +275,7 @@ func (t *timer) Reset(d time.Duration) bool {
 	t.s.schedule(event{t.s.now + d, t.fire, t})
 	return pending
 }
+
+func (s *scheduler) Runnable() bool { return s.oneIn(3) }
+func (s *scheduler) YieldLocally()  { s.suspend() }
+func (s *scheduler) Nap()           { s.suspend() }

@@ -11,6 +11,8 @@ import (
 type Waiter struct {
 	// OnPeer says that the next move is up to the peer's engine, and not to its program.
 	OnPeer bool
+	// Reply says that the program has sent something since its last wait, so the peer may be about to answer.
+	Reply bool
 	// CopyTime is about how long the peer or a device may work without a sign.
 	CopyTime time.Duration
 
@@ -35,6 +37,7 @@ func (r *Waiter) End() {
 type sleeper struct {
 	ofWatch, ofWaiter list.Node[sleeper]
 	token             chan struct{}
+	waiter            *Waiter
 }
 
 func (s *sleeper) wake() {
@@ -75,12 +78,16 @@ func (w *Watch) drive(ctx context.Context, r *Waiter) (outnumbered bool) {
 	w.Disarm()
 	s, turn := spinner{process: w.process}, r.turn
 	for r.turn == turn {
-		worked := w.step(r, w.Polls())
+		polls := w.Polls()
+		if w.process.poller.count.Load() > 0 {
+			polls = 0 // other connections wait for their turn, and a prompt reply would have been caught
+		}
+		worked := w.step(r, polls)
 		if r.turn != turn || ctx.Err() != nil || !s.again(worked, w.recent.patience(r)) {
 			break
 		}
 		if !worked {
-			if outnumbered = s.outnumbered() && !r.OnPeer && !w.worker.Busy(); outnumbered {
+			if outnumbered = w.isOutnumbered(&s, r); outnumbered {
 				break
 			}
 			w.pause(&s, r)
@@ -92,10 +99,30 @@ func (w *Watch) drive(ctx context.Context, r *Waiter) (outnumbered bool) {
 	return outnumbered
 }
 
+// isOutnumbered reports whether r's waiter should leave it to the poller. One that expects a prompt reply
+// does so only when other spinners have all the processors. The rest do as soon as the poller has work.
+func (w *Watch) isOutnumbered(s *spinner, r *Waiter) bool {
+	switch {
+	case w.worker.Busy():
+		return false
+	case r.Reply && !r.OnPeer:
+		return s.outnumbered()
+	case s.crowded():
+		w.recent.contended = true
+		return true
+	}
+	return false
+}
+
 // pause comes between two steps that find nothing.
 func (w *Watch) pause(s *spinner, r *Waiter) {
 	if s.idle > nudgeAfter {
 		w.nudge(r)
+	}
+	if first := !s.paused; first && w.recent.yields > 0 || (!r.Reply || s.spinners < s.processors) && s.mayAsk() {
+		s.paused = true
+		w.yieldToWoken(r)
+		return
 	}
 	if s.mustGiveWay() {
 		w.mu.Unlock()
@@ -103,6 +130,30 @@ func (w *Watch) pause(s *spinner, r *Waiter) {
 		w.mu.Lock()
 	}
 	w.recent.contended = s.contended()
+}
+
+// yieldToWoken lets a goroutine run that the caller has started or woken. The runtime keeps
+// such a one for the caller's processor, and it is often the one that will cause the next message.
+// But a yield that finds nobody wakes a thread for nothing. So a wait asks the runtime, and each
+// yes in a row is trusted for twice as many waits as the last.
+func (w *Watch) yieldToWoken(r *Waiter) {
+	h := &w.recent
+	ask := h.yields <= 1
+	w.mu.Unlock()
+	yield := !ask || w.process.Runnable()
+	if yield {
+		w.process.YieldProcessor()
+	}
+	w.mu.Lock()
+	switch {
+	case !yield || r.Reply: // a reply is best awaited by polling
+		h.yields, h.trust = 0, 0
+	case ask:
+		h.trust = min(max(2*h.trust, 1), maxTrust)
+		h.yields = h.trust
+	default:
+		h.yields--
+	}
 }
 
 func (w *Watch) nudge(r *Waiter) {
@@ -129,6 +180,7 @@ func (w *Watch) park(ctx context.Context, r *Waiter) {
 		s.ofWatch.Owner, s.ofWaiter.Owner = s, s
 	}
 	done := ctx.Done()
+	s.waiter = r
 	w.sleepers.Push(&s.ofWatch)
 	r.sleepers.Push(&s.ofWaiter)
 	w.mu.Unlock()
@@ -146,7 +198,7 @@ func (w *Watch) park(ctx context.Context, r *Waiter) {
 
 // Polls is how often to look for a frame before looking at anything else.
 func (w *Watch) Polls() int {
-	if w.recent.contended {
+	if w.recent.contended || w.recent.yields > 0 {
 		return 0
 	}
 	return pollsPerLook
@@ -159,9 +211,14 @@ type history struct {
 	contended bool
 	// longWaits counts the waits in a row that outlasted all patience by far. Each halves the next one's.
 	longWaits uint8
+	// yields is how many more waits begin by giving way to a goroutine, of the trust that was last given.
+	yields, trust uint8
 }
 
-const maxLongWaits = 4
+const (
+	maxLongWaits = 4
+	maxTrust     = 64
+)
 
 func (h *history) slept(d time.Duration) {
 	if d < maxPatience {

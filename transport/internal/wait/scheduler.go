@@ -3,6 +3,8 @@ package wait
 import (
 	"math"
 	"runtime"
+	"runtime/metrics"
+	"sync"
 	"time"
 
 	"github.com/pinpool/pinpool/internal/cpu"
@@ -15,7 +17,7 @@ import (
 type Scheduler interface {
 	// Now is the time since some moment in the past.
 	Now() time.Duration
-	// NewTimer returns a stopped timer that runs f on a goroutine of its own.
+	// NewTimer returns a timer that, once it is Reset, runs f on a goroutine of its own.
 	NewTimer(f func()) Timer
 	// Go runs f on a goroutine of its own.
 	Go(f func())
@@ -23,8 +25,14 @@ type Scheduler interface {
 	Park(wake, done <-chan struct{})
 	// StepAside lets through the goroutines that wait for a lock that the caller holds.
 	StepAside(held *lock.Mutex)
-	// YieldProcessor lets other goroutines run.
+	// Runnable reports whether some goroutine waits for a processor. It takes as long as a small message.
+	Runnable() bool
+	// YieldProcessor lets other goroutines run. The caller may go on on any processor.
 	YieldProcessor()
+	// YieldLocally is the same for those that wait for this processor, with which the caller stays.
+	YieldLocally()
+	// Nap parks for as short a time as there is.
+	Nap()
 	// YieldCore lets other threads run.
 	YieldCore()
 	// Processors is how many goroutines can run at once.
@@ -38,13 +46,34 @@ type Timer interface {
 }
 
 // system is the Go runtime.
-type system struct{ epoch time.Time }
+type system struct {
+	epoch time.Time
+
+	mu       sync.Mutex
+	runnable [1]metrics.Sample // guarded by mu
+}
+
+func newSystem() *system {
+	s := &system{epoch: time.Now()}
+	s.runnable[0].Name = "/sched/goroutines/runnable:goroutines"
+	s.Runnable() // the first read builds the runtime's tables, which no wait should pay for
+	return s
+}
+
+func (s *system) Runnable() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	metrics.Read(s.runnable[:])
+	return s.runnable[0].Value.Uint64() > 0
+}
 
 func (s *system) Now() time.Duration       { return time.Since(s.epoch) }
 func (*system) NewTimer(f func()) Timer    { return time.AfterFunc(math.MaxInt64, f) }
 func (*system) Go(f func())                { go f() }
 func (*system) StepAside(held *lock.Mutex) { held.StepAside() }
 func (*system) YieldProcessor()            { runtime.Gosched() }
+func (*system) YieldLocally()              { cpu.YieldLocally() }
+func (*system) Nap()                       { time.Sleep(time.Microsecond) }
 func (*system) YieldCore()                 { cpu.Yield() }
 func (*system) Processors() int            { return runtime.GOMAXPROCS(0) }
 

@@ -18,6 +18,9 @@ const (
 	// nudgeAfter is how long a peer gets to come to a frame by itself.
 	nudgeAfter = 20 * time.Microsecond
 
+	// askEvery is how often the spinners of a process ask whether a goroutine could run.
+	askEvery = 20 * time.Microsecond
+
 	// turnTime is about what one spinner takes to look and give way to the next.
 	turnTime = 400 * time.Nanosecond
 	// yieldAfter is how long spinners keep a core that nobody else seemed to want.
@@ -42,10 +45,11 @@ type Process struct {
 	lastTurn     atomic.Int64 // when a spinner last found work or yielded its core
 	sharesCore   atomic.Bool  // that yield let another thread run, which may be the peer
 	noYieldUntil atomic.Int64
+	lastAsked    atomic.Int64 // whether a goroutine could run
 }
 
 // ThisProcess runs on the Go runtime.
-var ThisProcess = NewProcess(&system{time.Now()})
+var ThisProcess = NewProcess(newSystem())
 
 // NewProcess returns a process that runs on s.
 func NewProcess(s Scheduler) *Process {
@@ -60,6 +64,8 @@ type spinner struct {
 	worked     bool          // since the last look
 	processors int32         // 0 before the first look
 	lastWork   time.Duration // or the first look
+	paused     bool          // at least once
+	insists    bool          // on yielding its core, where others would park
 
 	// What the last look saw.
 	now, idle time.Duration
@@ -82,9 +88,9 @@ func (s *spinner) again(worked bool, patience time.Duration) bool {
 		s.worked, s.lastWork = false, s.now
 		p.lastTurn.Store(int64(s.now))
 	}
-	s.idle, s.spinners, s.mayYield = s.now-s.lastWork, p.spinners.Load(), int64(s.now) >= p.noYieldUntil.Load()
+	s.idle, s.spinners, s.mayYield = s.now-s.lastWork, p.spinners.Load(), s.insists || int64(s.now) >= p.noYieldUntil.Load()
 	// While every processor spins, the runtime does not poll the network.
-	if !s.mayYield || s.spinners >= s.processors && p.asleep.Load() > 0 {
+	if !s.mayYield || !s.insists && s.spinners >= s.processors && p.asleep.Load() > 0 {
 		patience = min(patience, yieldAfter+8*s.lap())
 	}
 	return s.idle <= patience
@@ -95,6 +101,9 @@ func (s *spinner) lap() time.Duration { return time.Duration(s.spinners-1) * tur
 
 // outnumbered reports whether other spinners have all the processors.
 func (s *spinner) outnumbered() bool { return s.spinners > s.processors }
+
+// crowded is outnumbered, if the waiters that have left it to the poller count too.
+func (s *spinner) crowded() bool { return s.spinners+s.process.poller.count.Load() > s.processors }
 
 // contended reports whether others need the processor or the core.
 func (s *spinner) contended() bool {
@@ -112,6 +121,12 @@ func (s *spinner) mustYieldCore() bool {
 
 func (s *spinner) mustGiveWay() bool { return s.spinners >= s.processors || s.mustYieldCore() }
 
+// mayAsk reports whether it is time to ask the runtime for runnable goroutines, and for this spinner to do it.
+func (s *spinner) mayAsk() bool {
+	last := s.process.lastAsked.Load()
+	return s.now-time.Duration(last) >= askEvery && s.process.lastAsked.CompareAndSwap(last, int64(s.now))
+}
+
 // giveWay lets other threads and goroutines run, if they may need to.
 func (s *spinner) giveWay() {
 	p := s.process
@@ -125,7 +140,7 @@ func (s *spinner) giveWay() {
 		}
 	}
 	if s.spinners >= s.processors {
-		p.YieldProcessor()
+		p.YieldLocally()
 	}
 }
 

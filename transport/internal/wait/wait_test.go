@@ -19,16 +19,36 @@ const lookTime = time.Microsecond
 
 // machine is the Go runtime with a clock that moves while goroutines spin.
 type machine struct {
-	system
+	*system
 	processors int
 	yieldTime  time.Duration
 
-	mu     sync.Mutex
-	spun   time.Duration
-	yields int
+	mu               sync.Mutex
+	spun             time.Duration
+	yields           int
+	woken            func() // a goroutine that runs only when the processor is yielded
+	asked, handovers int
 }
 
 func (m *machine) Processors() int { return m.processors }
+
+func (m *machine) Runnable() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.asked++
+	return m.woken != nil
+}
+
+func (m *machine) YieldProcessor() {
+	m.mu.Lock()
+	woken := m.woken
+	m.woken = nil
+	m.handovers++
+	m.mu.Unlock()
+	if woken != nil {
+		woken()
+	}
+}
 
 func (m *machine) Now() time.Duration {
 	m.mu.Lock()
@@ -58,7 +78,7 @@ type conn struct {
 }
 
 func newMachine(processors int) (*machine, *Process) {
-	m := &machine{system: system{time.Now()}, processors: processors}
+	m := &machine{system: newSystem(), processors: processors}
 	return m, NewProcess(m)
 }
 
@@ -261,4 +281,27 @@ type comesAtPeek struct{ *conn }
 func (c *comesAtPeek) Peek() (*link.Frame, error) {
 	c.frames = 1
 	return c.conn.Peek()
+}
+
+func TestWaiterGivesWayToTheGoroutineThatItWoke(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const calls = 1000
+		m, p := newMachine(8)
+		c := newConn(t, p)
+		for call := range calls {
+			m.woken = c.deliver
+			if steps := c.receive(); call > 0 && steps > 2 {
+				t.Fatalf("call %d looks %d times before it gives way", call, steps)
+			}
+		}
+		if m.asked > calls/20 {
+			t.Errorf("%d calls ask the runtime %d times", calls, m.asked)
+		}
+		for range calls {
+			c.receiveAfter(0)
+		}
+		if inVain := m.handovers - calls; inVain > maxTrust {
+			t.Errorf("%d waits yield although nobody can run any more", inVain)
+		}
+	})
 }

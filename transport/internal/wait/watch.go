@@ -84,6 +84,12 @@ func (w *Watch) Leave() {
 // frames for itself, and needs no Leave.
 func (w *Watch) OnTimer() bool { return w.ticking && !w.armed && !w.driving }
 
+// HasWaiters reports whether some goroutine waits on the connection.
+func (w *Watch) HasWaiters() bool { return w.driving || !w.sleepers.Empty() }
+
+// Contended reports whether others need the processor or the core, as far as the last look and the poller tell.
+func (w *Watch) Contended() bool { return w.recent.contended || w.process.poller.count.Load() > 0 }
+
 // Attend tells the timer that the program is still calling.
 func (w *Watch) Attend() { w.attended = true }
 
