@@ -38,7 +38,7 @@ func (m Message) Recv(ctx context.Context, b []byte) (n int, err error) { return
 // StartRecv is Recv as a started request. Started again, the request receives
 // the next message with the same tag.
 func (m Message) StartRecv(b Buf) (Request, error) {
-	r, err := m.m.Begin(b.b)
+	r, err := m.m.StartRecv(b.b)
 	return Request{r}, err
 }
 

@@ -13,10 +13,30 @@ func TestCopyLargeCopiesExactlyItsBytes(t *testing.T) {
 		for _, offset := range []int{0, 1, 63} {
 			src := source[offset/2:][:n]
 			got, want := make([]byte, n+256), make([]byte, n+256)
-			CopyLarge(got[offset:], src)
+			CopyLarge(got[offset:], src, n)
 			copy(want[offset:], src)
 			if !bytes.Equal(got, want) {
 				t.Errorf("%d bytes at offset %d differ from the built-in copy", n, offset)
+			}
+		}
+	}
+}
+
+func TestPiecesAreCopiedExactly(t *testing.T) {
+	source := make([]byte, 20_000)
+	_, _ = rand.Read(source)
+	for name, copyPiece := range map[string]func(dst, src []byte){
+		"CopyToShared": CopyToShared,
+		"CopyLarge":    func(dst, src []byte) { CopyLarge(dst, src, maxCached+1) },
+	} {
+		for _, n := range []int{0, 1, 64, 127, 128, 129, 2047, 2048, 2049, 16384, 16384 + 63} {
+			for _, offset := range []int{0, 1, 63} {
+				got, want := make([]byte, n+256), make([]byte, n+256)
+				copyPiece(got[offset:], source[offset/2:][:n])
+				copy(want[offset:], source[offset/2:][:n])
+				if !bytes.Equal(got, want) {
+					t.Errorf("%s of %d bytes at offset %d differs from the built-in copy", name, n, offset)
+				}
 			}
 		}
 	}

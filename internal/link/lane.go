@@ -16,7 +16,8 @@ import (
 type Lane interface {
 	// Bind prepares b for the peer to read (access.RemoteRead), or to be written
 	// (access.LocalWrite). Any goroutine calls it, without the connection's lock.
-	// With the effort Quick it may be under the lock.
+	// With the effort Quick it may be under the lock. It does not wrap ErrSlow or
+	// access.ErrUnmapped, since unwrapping a remembered refusal would allocate for each message.
 	Bind(b Buffer, rights access.Flags, effort Effort) (Binding, error)
 
 	// SetWithdrawn sets or clears the flag by which the peer learns, without

@@ -19,6 +19,9 @@ type descriptor struct {
 
 const descriptorSize = 24
 
+// withheld stands for a file that the peer is not given, since it may not map it. It then knows why it reads by address.
+const withheld = ^segmentID(0)
+
 func (d descriptor) append(dst []byte) []byte {
 	return wire.AppendUint64(wire.AppendUint64(wire.AppendUint64(dst, uint64(d.addr)), uint64(d.segment)), d.offset)
 }
@@ -62,9 +65,12 @@ func (l *shmLink) bindHost(bytes []byte, rights access.Flags, effort link.Effort
 	switch {
 	case err == nil:
 		b.held, b.place = true, b.handle.Key()
-	case errors.Is(err, link.ErrSlow), errors.Is(err, access.ErrUnmapped):
+	case errors.Is(err, link.ErrSlow):
 		b.Release()
 		return nil, err
+	case errors.Is(err, access.ErrUnmapped):
+		b.Release()
+		return nil, access.ErrUnmapped
 	default:
 		b.place.unshared = fmt.Errorf("shm: finding the buffer's file: %w", err)
 	}
@@ -90,6 +96,10 @@ func (b *binding) share(writable bool) (d descriptor, err error) {
 	file := b.place.file
 	if file == nil {
 		return d, b.place.unshared
+	}
+	if b.link.forbid&link.Mapped != 0 {
+		d.segment = withheld
+		return d, nil
 	}
 	offset := b.place.bias + int64(d.addr)
 	if offset+int64(len(b.bytes)) > file.size {
@@ -148,8 +158,7 @@ func ownShare(length int, weMap, theyMap bool) int {
 
 func (b *binding) Finish(taken link.Path) {
 	if b.export != nil {
-		notMapped := taken&(link.CrossMemory|link.Pipelined) != 0 && b.link.forbid&link.Mapped == 0
-		b.link.exports.release(b.export, notMapped)
+		b.link.exports.release(b.export, taken&(link.CrossMemory|link.Pipelined) != 0)
 		b.export = nil
 	}
 }

@@ -19,6 +19,7 @@ type copier struct {
 	node    list.Node[copier]
 	link    *shmLink
 	writing bool
+	length  int
 	own     []byte // what is left of it
 
 	segment *segment // nil for a cross-memory copy
@@ -44,6 +45,7 @@ func (b *binding) Start(cp link.Copy) (link.Transfer, link.Route, error) {
 	}
 	c := l.newCopier()
 	c.writing, c.own, c.addr = cp.Write, b.bytes[cp.Offset:cp.End], d.addr+uintptr(cp.Offset)
+	c.length = len(c.own)
 	if d.segment != 0 {
 		if route.Fallback = c.useSegment(d, cp); route.Fallback == nil {
 			return c, link.Route{Path: link.Mapped}, nil
@@ -132,9 +134,9 @@ func (c *copier) step(own []byte) (err error) {
 		theirs := c.mapped[:len(own)]
 		c.mapped = c.mapped[len(own):]
 		if c.writing {
-			return safecopy.CopyLarge(theirs, own)
+			return safecopy.CopyLarge(theirs, own, c.length)
 		}
-		return safecopy.CopyLarge(own, theirs)
+		return safecopy.CopyLarge(own, theirs, c.length)
 	}
 	if c.writing {
 		err = c.link.memory.write(c.addr, own)

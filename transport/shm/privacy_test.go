@@ -44,8 +44,9 @@ func TestCopyOnlyShowsNothingButMessages(t *testing.T) {
 	r.send(tt.Frame(tt.FrameInvite, 0, 0, descriptor{}.append(nil)...))
 	r.expect(tt.FramePushed)
 	r.send(tt.Pull(0))
-	r.expect(tt.FrameData)
-	r.expect(tt.FrameData)
+	for got := 0; got < len(message); {
+		got += len(r.expect(tt.FrameData))
+	}
 	if bytes.Contains(r.link.peer.bytes(), []byte{neighbour, neighbour}) {
 		t.Error("the ring holds bytes from beside the message")
 	}

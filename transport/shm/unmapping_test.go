@@ -85,7 +85,7 @@ func TestReceiverLetsGoOfManyFiles(t *testing.T) {
 	got := make([]byte, c.EagerLimit()+1)
 	for i := range count {
 		r := f.StartRecv(c, 1, got)
-		if status := f.Wait(r); status.Path != transport.PathMapped {
+		if status := f.Wait(r); status.Path&(transport.PathMapped|transport.PathPipelined) == 0 || status.Fallback != nil {
 			t.Fatalf("file %d has the status %+v", i, status)
 		}
 		r.Free()

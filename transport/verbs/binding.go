@@ -56,7 +56,10 @@ func (l *queueLink) Bind(buf link.Buffer, rights access.Flags, effort link.Effor
 	for offset := 0; offset < length; offset += stride {
 		s, err := l.adapter.register(&buf, offset, min(stride, length-offset), rights, effort)
 		if err != nil {
-			if b.Release(); errors.Is(err, syscall.EFAULT) && !buf.OnDevice() {
+			if b.Release(); errors.Is(err, access.ErrUnmapped) {
+				return nil, access.ErrUnmapped
+			}
+			if errors.Is(err, syscall.EFAULT) && !buf.OnDevice() {
 				l.refused.Remember(refusedAt(whole, rights), err, time.Minute)
 			}
 			return nil, err

@@ -16,7 +16,15 @@ func (b *Batch) Start(h *Request) error {
 		b.conn = r.conn
 		b.conn.mu.Lock()
 	}
-	if r.generation == h.generation && !r.active() && r.machine.startAtOnce() {
+	out, idle := &b.conn.sender, r.generation == h.generation && !r.active()
+	if idle && r.sends() && out.addToBundle(r) {
+		return nil
+	}
+	if len(out.bundled) > 0 {
+		out.sendBundle()
+		return b.Start(h)
+	}
+	if idle && r.machine.startAtOnce() {
 		return nil
 	}
 	return r.start(h.generation)
@@ -25,6 +33,7 @@ func (b *Batch) Start(h *Request) error {
 // End must follow the last Start.
 func (b *Batch) End() {
 	if b.conn != nil {
+		b.conn.sender.sendBundle()
 		b.conn.leave()
 		b.conn = nil
 	}

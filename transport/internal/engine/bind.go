@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"errors"
-
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/link"
 )
@@ -16,10 +14,14 @@ func (c *Conn) outside(work func()) {
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
-		c.life.outside--
-		c.closeLink()
+		c.backInside()
 	}()
 	work()
+}
+
+func (c *Conn) backInside() {
+	c.life.outside--
+	c.closeLink()
 }
 
 // bind asks the lane anew for a direct way to or from r's buffer. It may let go of the
@@ -56,7 +58,7 @@ func (c *Conn) bindQuickly(r *request) bool {
 		return true
 	}
 	b, err := c.lane.Bind(r.payload.Buffer, r.rights, link.Quick)
-	if err != nil && errors.Is(err, link.ErrSlow) {
+	if err == link.ErrSlow { //nolint:errorlint // see link.Lane
 		return false
 	}
 	r.bound(b, err, link.Quick)
@@ -87,6 +89,21 @@ func (r *request) release() {
 	}
 }
 
+// releaseAside frees a binding in the middle of a step, where the lock cannot be let go.
+func (c *Conn) releaseAside(b link.Binding) {
+	if c.life.ended() {
+		b.Release() // nobody is held up, and Close must leave nothing behind
+		return
+	}
+	c.life.outside++
+	c.process.Go(func() {
+		b.Release()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.backInside()
+	})
+}
+
 // refresh gives a request that is not active a binding that can be trusted, or a
 // current reason why there is none. It may let go of the lock.
 func (c *Conn) refresh(r *request) error {
@@ -101,7 +118,7 @@ func (c *Conn) refresh(r *request) error {
 		return ErrStale
 	}
 	generation, again := r.generation, r.binding != nil || r.unbound != nil
-	if c.bind(r); again && r.generation == generation && errors.Is(r.unbound, access.ErrUnmapped) {
+	if c.bind(r); again && r.generation == generation && r.unbound == access.ErrUnmapped { //nolint:errorlint // see link.Lane
 		return ErrStale
 	}
 	return nil

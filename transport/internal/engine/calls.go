@@ -117,7 +117,7 @@ func (c *Conn) StartSend(tag Tag, b Buf) (Request, error) {
 	if !c.sender.sendAtOnce(tag, b.Host) {
 		return c.begin(r, nil)
 	}
-	r.sign(len(b.Host))
+	r.setReceipt(len(b.Host))
 	generation := r.generation
 	c.mu.Unlock()
 	return Request{r, generation, tag}, nil

@@ -16,18 +16,22 @@ func (in *receiver) canCatch() bool {
 	return c.catcher != nil && c.watch.OnTimer() && !c.busy()
 }
 
+// roomIn is the length of the longest eager message that b and the limits allow now. It can be negative.
+func (in *receiver) roomIn(b []byte) int64 {
+	return min(int64(len(b)), in.conn.cfg.MaxMessageBytes, in.account.left-messageOverhead)
+}
+
 // catch receives the next frame into b, if that is an eager message with the
 // tag and comes within polls. It returns its length, or -1.
 func (in *receiver) catch(tag Tag, b []byte, polls int) int {
 	c := in.conn
-	room := min(int64(len(b)), c.cfg.MaxMessageBytes, in.account.left-messageOverhead)
+	room := in.roomIn(b)
 	if room < 0 {
 		return -1
 	}
 	n := c.catcher.Catch(link.Header{Kind: kindEager, Word: uint64(tag)}, b[:room], polls, &c.mu)
 	if n >= 0 {
-		_ = in.account.charge(cost(n)) // room has seen to that
-		in.account.refund(cost(n))
+		in.account.settle(cost(n))
 		c.watch.Attend()
 	}
 	return n

@@ -48,7 +48,7 @@ func (c *Conn) Close() error {
 		return nil
 	}
 	c.life.closedHere = true
-	defer c.receiver.dropMessages()
+	defer c.receiver.match.reset() // nobody can receive those messages any more
 	if c.life.ended() {
 		c.abortRequests()
 		return nil
@@ -87,7 +87,7 @@ func (c *Conn) closeInTime() bool {
 // continueClosing ends a closing connection as soon as that loses nothing.
 func (c *Conn) continueClosing() {
 	isAnswer := func(h link.Header) bool { return h.Kind == kindAnswer }
-	if c.life.phase != open && c.pushes == 0 && !slices.ContainsFunc(c.control, isAnswer) && c.flush() {
+	if c.pushes == 0 && !slices.ContainsFunc(c.control, isAnswer) && c.flush() {
 		c.life.fault = ErrClosed // so that the step reports work, and its caller looks again
 	}
 }

@@ -91,11 +91,13 @@ func (c *Conn) route(f *link.Frame) error {
 	switch f.Kind {
 	case kindEager:
 		return c.receiver.onEager(Tag(f.Word), f.Payload)
+	case kindBundle:
+		return c.receiver.onBundle(Tag(f.Word), f.Payload)
 	case kindOffer:
 		return c.receiver.onOffer(f)
 	case kindData, kindPushed, kindWithdraw:
-		return c.receiver.onSequel(f)
-	case kindInvite, kindPull, kindAnswer:
+		return c.receiver.onFollowUp(f)
+	case kindInvite, kindPull, kindHalt, kindAnswer:
 		return c.sender.onResponse(f)
 	case kindCredit:
 		return c.sender.onCredit(f.Word)

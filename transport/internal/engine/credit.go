@@ -40,6 +40,9 @@ func (a *account) charge(amount int64) error {
 
 func (a *account) refund(amount int64) { a.owed += amount }
 
+// settle is charge and refund for a message that is taken as it comes, and is known to be covered.
+func (a *account) settle(amount int64) { a.left, a.owed = a.left-amount, a.owed+amount }
+
 func (a *account) due() bool { return a.owed >= a.batch }
 
 // paid records that all that was owed has been sent.

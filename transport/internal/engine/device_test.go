@@ -67,10 +67,10 @@ func TestWaitingStreamHoldsUpOnlyItsTag(t *testing.T) {
 	r.Wait(recv)
 }
 
-// offerFrom is an offer from host memory (0) or device memory (1).
-func offerFrom(memory byte, path transport.Path) link.Frame {
+// offerFrom is an offer with flags, of which 1 means device memory.
+func offerFrom(flags byte, path transport.Path) link.Frame {
 	offer := tt.Offer(0, large, path)
-	offer.Payload[10] = memory
+	offer.Payload[10] = flags
 	return offer
 }
 

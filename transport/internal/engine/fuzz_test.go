@@ -37,6 +37,7 @@ func FuzzFrame(f *testing.F) {
 	for _, frame := range []link.Frame{
 		tt.Offer(1, large, transport.PathMapped), tt.Delivered(0, transport.PathMapped), tt.Pull(0),
 		tt.Frame(tt.FrameData, 0, 0, 1), tt.Frame(tt.FrameInvite, 0, 1), tt.Frame(tt.FrameEager, 0, 1, 1),
+		tt.Frame(tt.FrameBundle, 0, 1, 2, 5, 6, 0, 1, 7),
 	} {
 		f.Add(false, frame.Kind, uint16(frame.Ticket), frame.Word, frame.Payload)
 		f.Add(true, frame.Kind, uint16(frame.Ticket), frame.Word, frame.Payload)
@@ -78,6 +79,7 @@ func FuzzExchange(f *testing.F) {
 	f.Add(false, []byte{stepOffer, 0, 1, 0, stepProbe, 0, 0, 0, stepFrame, tt.FrameWithdraw, 0, 0, stepTake, 0, 1, 0})
 	f.Add(true, []byte{stepLink, 1, 0, 0, stepRecv, 1, 1, 0, stepOffer, 0, 1, 0, stepFrame, tt.FramePushed, 0, 0, stepLink, 0, 0, 0})
 	f.Add(true, []byte{stepSend, 1, 0, 0, stepFrame, tt.FrameInvite, 0, 1, stepCancel, 0, 0, 0, stepStart, 0, 0, 0})
+	f.Add(false, []byte{stepRecv, 1, 1, 0, stepOffer, 0, 1, 130, stepData, 0, 0, 0, stepCancel, 0, 0, 0, stepData, 0, 1, 0})
 	// The peer uses up its credit, and then overdraws it with a frame that a Recv waits for.
 	f.Add(false, []byte{stepEager, 250, 0, 0, stepEager, 250, 0, 0, stepEager, 250, 0, 0, stepEager, 250, 1, 255, stepCall, 1, 1, 0})
 	for _, script := range caughtScripts {
@@ -223,7 +225,9 @@ func (p *player) step(kind, a, b, c byte) {
 		p.feed(tt.Frame(tt.FrameEager, 0, uint64(b%2), tt.Pattern(4*int(a), serial)...))
 	case stepOffer:
 		offer := tt.Offer(ticket, uint64(large-serial), []transport.Path{transport.PathMapped, transport.PathPipelined}[c%2])
-		offer.Word = uint64(b % 2)
+		if offer.Word = uint64(b % 2); c%4 == 2 {
+			offer.Payload[10] = withRelay
+		}
 		p.feed(offer)
 	case stepData:
 		if m, offset := p.offered(ticket), int(b%3)*link.MinPayload; m != nil {
@@ -231,10 +235,10 @@ func (p *player) step(kind, a, b, c byte) {
 		}
 	case stepFrame:
 		word := uint64(c%16) | uint64(c/16)<<16
-		if a%(tt.FrameCredit+1) == tt.FrameCredit {
+		if a%(tt.FrameHalt+1) == tt.FrameCredit {
 			word = uint64(c) * 8
 		}
-		p.feed(tt.Frame(a%(tt.FrameCredit+1), link.Ticket(b%4), word))
+		p.feed(tt.Frame(a%(tt.FrameHalt+1), link.Ticket(b%4), word))
 	case stepLink:
 		p.link.change(func() {
 			p.link.behaviour = behaviour{invites: p.invites, pushes: true, full: a&1 != 0, withdrawn: a&2 != 0}

@@ -61,8 +61,10 @@ func (s *send) assertInvariants(sum *totals) {
 	assert(s.active() == (s.state != sendIdle), "a send's state and its request disagree")
 	assert(out.queue.Has(&s.queue) == (s.state == sendQueued), "a send's state and the queue disagree")
 	assert(out.streams.Has(&s.queue) == (s.state == sendStreaming), "a send's state and the streams disagree")
+	assert(out.relays.Has(&s.queue) == (s.state == sendRelaying), "a send's state and the relays disagree")
+	assert(s.chooser == nil || s.state >= sendOffered && s.chooser.inFlight > 0, "a chooser has lost count")
 	assert(s.state != sendHeld || out.lines[s.tag].sends.Has(&s.queue), "a held send is in no line")
-	assert(s.state < sendOffered || out.offers[s.ticket] == offer{true, s, s.binding}, "a send has lost its ticket")
+	assert(s.state < sendOffered || out.offers[s.ticket] == ticket{true, s, s.binding}, "a send has lost its ticket")
 	assert((s.transfer != nil) == (s.state == sendPushing), "a send's state and its transfer disagree")
 	if s.state == sendPushing {
 		sum.pushes++
@@ -75,7 +77,7 @@ func (r *receive) assertInvariants(sum *totals) {
 	assert(r.active() == (r.state != receiveIdle && r.state != receiveClaimed), "a receive's state and its request disagree")
 	assert(in.gated.Has(&r.queue) == (r.state == receiveGated), "a receive's state and the gate disagree")
 	assert((r.message != nil) == (r.state > receivePosted), "a receive's state and its message disagree")
-	fetching := r.state == receiveFetching || r.state == receiveSharing
+	fetching := r.state == receiveFetching || r.state == receiveSharing || r.state == receiveRelayed
 	assert((r.transfer != nil) == fetching || r.conn.life.fault != nil, "a receive's state and its transfer disagree")
 	if r.message != nil {
 		assert(r.message.receive == r, "a message has another receive")

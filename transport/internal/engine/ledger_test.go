@@ -81,6 +81,10 @@ func (l *ledger) note(f link.Frame) {
 	switch m := l.offered(f.Ticket); {
 	case f.Kind == tt.FrameEager:
 		l.messages = append(l.messages, &message{tag: transport.Tag(f.Word), length: len(f.Payload), bytes: f.Payload})
+	case f.Kind == tt.FrameBundle:
+		for rest := f.Payload; len(rest) > 0 && int(rest[0]) < len(rest); rest = rest[1+int(rest[0]):] {
+			l.note(tt.Frame(tt.FrameEager, 0, f.Word, rest[1:1+int(rest[0])]...))
+		}
 	case f.Kind == tt.FrameOffer && len(f.Payload) >= 8:
 		length := int(binary.LittleEndian.Uint64(f.Payload))
 		l.messages = append(l.messages, &message{transport.Tag(f.Word), length, tt.Pattern(large, 1), true, f.Ticket, false})

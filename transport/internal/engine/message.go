@@ -18,7 +18,8 @@ type message struct {
 
 	offer    link.Offer // zero for an eager message
 	ticket   link.Ticket
-	onDevice bool // at the sender
+	flags    offerFlags
+	relaying bool // it was offered with a relay, which has not been halted
 	// withdrawn is set when the sender's withdrawal could not end it at once.
 	withdrawn bool
 }

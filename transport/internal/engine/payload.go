@@ -102,11 +102,11 @@ func (p *payload) peek(limit int) (b []byte, err error) {
 	return b[:min(len(b), limit)], err
 }
 
-// write puts b, which fits, at the cursor and moves past it.
-func (p *payload) write(b []byte) error {
+// write puts b, which fits, at the cursor and moves past it. whole is the length of its message.
+func (p *payload) write(b []byte, whole int) error {
 	at := p.offset
 	if p.offset += len(b); p.plain() {
-		return safecopy.Copy(p.Host[at:], b)
+		return safecopy.CopyLarge(p.Host[at:], b, whole)
 	}
 	return p.staging.Write(at, b)
 }

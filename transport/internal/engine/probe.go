@@ -51,8 +51,8 @@ func (m Message) check() error {
 	return nil
 }
 
-// Begin is transport.Message.StartRecv.
-func (m Message) Begin(b Buf) (Request, error) {
+// StartRecv is transport.Message.StartRecv.
+func (m Message) StartRecv(b Buf) (Request, error) {
 	if m.probe == nil {
 		return Request{}, ErrFreed
 	}
@@ -82,7 +82,7 @@ func (m Message) Recv(ctx context.Context, b []byte) (int, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
-	h, err := m.Begin(Buf{Host: b})
+	h, err := m.StartRecv(Buf{Host: b})
 	if err != nil {
 		return 0, err
 	}

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"io"
+	"time"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/list"
@@ -23,6 +24,8 @@ type receive struct {
 	indirect       error  // why the message has to come as frames
 	invited        bool   // it is asked only once
 	target         []byte // the descriptor of the invitation
+
+	quietSince time.Duration // of a relay; 0 while its frames keep coming
 }
 
 // want tells a receive from the two kinds of probe.
@@ -46,7 +49,8 @@ const (
 	receiveFetching              // the lane reads the sender's buffer
 	receiveInviting              // the sender may be writing
 	receiveSharing               // both at once
-	receivePulling               // it takes data frames
+	receivePulling               // it has asked for data frames
+	receiveRelayed               // it takes those that the sender relays
 )
 
 type receiveEvent uint8
@@ -63,6 +67,7 @@ const (
 	invites
 	senderStopped // it has pushed, failed to, or withdrawn
 	pulls
+	relays
 	ended
 	receiveEvents
 )
@@ -73,7 +78,7 @@ var receiveMoves = [...][receiveEvents]receiveState{
 	receivePosted: {gotMessage: receiveMatched, ended: receiveIdle},
 	receiveMatched: {
 		claims: receiveClaimed, streamBusy: receiveGated, bindingSlow: receiveBinding,
-		fetches: receiveFetching, invites: receiveInviting, pulls: receivePulling, ended: receiveIdle,
+		fetches: receiveFetching, invites: receiveInviting, pulls: receivePulling, relays: receiveRelayed, ended: receiveIdle,
 	},
 	receiveClaimed:  {ended: receiveIdle},
 	receiveGated:    {resumes: receiveMatched, ended: receiveIdle},
@@ -82,6 +87,7 @@ var receiveMoves = [...][receiveEvents]receiveState{
 	receiveInviting: {fetches: receiveSharing, senderStopped: receiveMatched},
 	receiveSharing:  {fetchEnded: receiveInviting, senderStopped: receiveFetching},
 	receivePulling:  {ended: receiveIdle},
+	receiveRelayed:  {fetchEnded: receiveMatched, ended: receiveIdle},
 }
 
 // move is the only place that changes the state.
@@ -89,6 +95,8 @@ func (r *receive) move(e receiveEvent) {
 	r.state = receiveMoves[r.state][e]
 	assert(r.state != 0, "a receive has no such move")
 }
+
+func (r *receive) takesData() bool { return r.state == receivePulling || r.state == receiveRelayed }
 
 func (r *receive) senderMayWrite() bool { return receiveMoves[r.state][senderStopped] != 0 }
 
@@ -99,7 +107,13 @@ func (r *receive) startAtOnce() bool {
 	}
 	r.unbound = nil
 	r.activate()
-	r.start()
+	if match := &r.conn.receiver.match; match.unexpected.Empty() && !r.conn.life.ended() && r.wants != wantsAny {
+		r.move(noMessage) // as start would, with two calls less
+		match.posted++
+		match.queue(r.tag).posted.Push(&r.queue)
+	} else {
+		r.start()
+	}
 	return true
 }
 
@@ -113,11 +127,7 @@ func (r *receive) admit() error {
 
 func (r *receive) start() {
 	c := r.conn
-	var m *message
-	if !c.receiver.match.unexpected.Empty() {
-		m = c.receiver.match.takeMessage(r)
-	}
-	switch {
+	switch m := c.receiver.match.takeMessage(r); {
 	case m != nil:
 		r.take(m)
 	case c.life.ended():
@@ -132,7 +142,7 @@ func (r *receive) start() {
 func (r *receive) takeEager(n int) {
 	r.conn.receiver.match.remove(r)
 	r.move(ended)
-	r.sign(n)
+	r.setReceipt(n)
 	r.waiter.End()
 }
 
@@ -141,7 +151,7 @@ func (r *receive) take(m *message) {
 	r.move(gotMessage)
 	r.message, m.receive, r.tag = m, r, m.tag
 	r.fetched, r.share, r.indirect, r.invited = 0, m.length(), nil, false
-	r.describe(m.length())
+	r.beginStatus(m.length())
 	switch room := r.payload.len(); {
 	case r.wants != wantsBytes:
 		r.move(claims)
@@ -152,6 +162,11 @@ func (r *receive) take(m *message) {
 		if m.offer.Path == link.Pipelined || m.offer.Path == link.Staged {
 			r.indirect = errSenderChose
 		}
+		if m.relaying && r.payload.plain() && !m.withdrawn && !r.conn.life.ended() && r.conn.receiver.forbid&link.Pipelined == 0 {
+			r.awaitRelay()
+			return
+		}
+		r.conn.receiver.halt(m)
 		r.advance()
 	}
 }
@@ -171,7 +186,7 @@ func (r *receive) advance() {
 		c.receiver.gated.Push(&r.queue)
 	case !m.large():
 		r.status.Path = link.Eager
-		r.end(delivered, r.payload.write(m.data))
+		r.end(delivered, r.payload.write(m.data, len(m.data)))
 	case r.indirect != nil:
 		r.pull()
 	case r.binding == nil:
@@ -230,14 +245,25 @@ func (r *receive) fetch() {
 	}
 	r.move(fetches)
 	route, err := c.startTransfer(&r.request, link.Copy{Offset: r.fetched, End: r.share, Remote: offer})
-	if err == nil {
-		r.status.Path, r.status.Fallback = route.Path, route.Fallback
-	} else if !link.Fatal(err) {
-		r.transferred(err)
+	if err != nil {
+		if !link.Fatal(err) {
+			r.transferred(err)
+		}
+		return
+	}
+	if r.status.Fallback = route.Fallback; r.payload.offset == 0 { // else a relay has begun it
+		r.status.Path = route.Path
+	}
+	if r.message.flags == withRelay {
+		c.transfers.MoveToFront(&r.copying) // it has waited its turn
 	}
 }
 
 func (r *receive) transferred(err error) {
+	if r.state == receiveRelayed {
+		r.fetchEnd = r.payload.offset
+		r.conn.receiver.halt(r.message)
+	}
 	r.fetched, r.indirect = r.fetchEnd, err
 	r.resume(fetchEnded)
 }
@@ -257,7 +283,7 @@ func (r *receive) endInvitation(pushed bool) {
 func (r *receive) pull() {
 	m := r.message
 	route := link.Route{Path: r.payload.framedPath(), Fallback: r.indirect}
-	if m.onDevice {
+	if m.flags == fromDevice {
 		route.Path = link.Staged
 	}
 	r.status.Path, r.status.Fallback, r.status.Pushed = route.Path, route.Fallback, false
@@ -273,21 +299,36 @@ func (r *receive) pull() {
 	}
 }
 
-// onSequel acts on a frame that follows the offer of r's message.
-func (r *receive) onSequel(f *link.Frame) error {
-	p := &r.payload
+// onFollowUp acts on a frame that follows the offer of r's message.
+func (r *receive) onFollowUp(f *link.Frame) error {
 	switch {
-	case f.Kind == kindData && r.state == receivePulling && f.Word == uint64(p.offset) && len(f.Payload) <= r.status.Len-p.offset:
-		if err := p.write(f.Payload); err != nil || p.offset == r.status.Len {
-			r.end(delivered, err)
-		}
+	case f.Kind == kindData && r.takesData():
+		return r.onData(f.Word, f.Payload)
 	case f.Kind != kindData && r.senderMayWrite(): // a sender withdraws only when it is not writing
 		r.endInvitation(f.Kind == kindPushed && f.Word != 0)
 		r.resume(senderStopped)
 	case f.Kind != kindWithdraw:
-		return link.Violation("a frame of kind %d for ticket %d, which was not asked for", f.Kind, f.Ticket)
+		return unasked(f)
 	case r.state == receivePulling:
 		r.end(withdrawn, ErrWithdrawn)
+	}
+	return nil
+}
+
+func (r *receive) onData(offset uint64, data []byte) error {
+	p := &r.payload
+	// A pull starts over, behind the frames of a halted relay. Both are cut at the same places.
+	if offset != uint64(p.offset) && r.state == receivePulling && r.message.flags == withRelay {
+		return nil
+	}
+	if offset != uint64(p.offset) || len(data) > r.status.Len-p.offset {
+		return link.Violation("%d bytes from byte %d on, of a message that has %d of its %d", len(data), offset, p.offset, r.status.Len)
+	}
+	if r.state == receiveRelayed {
+		r.status.Path = link.Pipelined
+	}
+	if err := p.write(data, r.status.Len); err != nil || p.offset == r.status.Len {
+		r.end(delivered, err)
 	}
 	return nil
 }
@@ -323,6 +364,10 @@ func (r *receive) end(result outcome, err error) {
 	}
 	if m == nil {
 		r.status = Status{}
+	}
+	if r.state == receiveRelayed {
+		r.copying.Unlink()
+		r.transfer = nil
 	}
 	r.queue.Unlink()
 	r.move(ended)

@@ -17,6 +17,9 @@ type receiver struct {
 	gated   list.List[receive]
 	offers  []*message // the peer's, by ticket, until the answer has left
 	spares  spare.Stack[*request]
+
+	relayed    bool // a data frame has come since a relay was last polled
+	senderAway bool // a relay has stalled, and no data frame has come since
 }
 
 // answering stands in receiver.offers while an answer waits for room.
@@ -79,7 +82,7 @@ func (r *receive) takesFrames() bool { return r.wants == wantsBytes && r.payload
 
 func (in *receiver) onOffer(f *link.Frame) (err error) {
 	m := newMessage(Tag(f.Word), f.Payload)
-	if m.offer, m.onDevice, err = parseOffer(m.data, in.conn.cfg.MaxMessageBytes); err != nil {
+	if m.offer, m.flags, err = parseOffer(m.data, in.conn.cfg.MaxMessageBytes); err != nil {
 		return err
 	}
 	if f.Ticket >= link.Tickets || int(f.Ticket) < len(in.offers) && in.offers[f.Ticket] != nil {
@@ -91,7 +94,7 @@ func (in *receiver) onOffer(f *link.Frame) (err error) {
 	for len(in.offers) <= int(f.Ticket) {
 		in.offers = append(in.offers, nil)
 	}
-	m.ticket, in.offers[f.Ticket] = f.Ticket, m
+	m.ticket, m.relaying, in.offers[f.Ticket] = f.Ticket, m.flags == withRelay, m
 	in.arrive(m)
 	return nil
 }
@@ -114,14 +117,20 @@ func (in *receiver) unanswered(t link.Ticket) *message {
 	return in.offers[t]
 }
 
-// onSequel handles what the sender says after an offer.
-func (in *receiver) onSequel(f *link.Frame) error {
+// onFollowUp handles what the sender says after an offer.
+func (in *receiver) onFollowUp(f *link.Frame) error {
+	if f.Kind == kindData {
+		in.relayed, in.senderAway = true, false
+	}
 	m := in.unanswered(f.Ticket)
 	switch {
 	case m == nil && f.Kind != kindPushed:
 		return nil // it has crossed our answer
+	case f.Kind == kindData && m.flags == withRelay && (m.receive == nil || !m.receive.takesData()):
+		in.halt(m)
+		return nil
 	case m == nil || m.receive == nil && f.Kind != kindWithdraw:
-		return link.Violation("a frame of kind %d for ticket %d, which was not asked for", f.Kind, f.Ticket)
+		return unasked(f)
 	case m.receive == nil:
 		in.match.removeMessage(m)
 		in.dispose(m, answer{outcome: withdrawn})
@@ -131,7 +140,11 @@ func (in *receiver) onSequel(f *link.Frame) error {
 			in.answer(m, answer{outcome: withdrawn}) // the program may keep its claim for long
 		}
 	}
-	return m.receive.onSequel(f)
+	return m.receive.onFollowUp(f)
+}
+
+func unasked(f *link.Frame) error {
+	return link.Violation("a frame of kind %d for ticket %d, which was not asked for", f.Kind, f.Ticket)
 }
 
 // answer ends the exchange about an offer, once.
@@ -173,6 +186,3 @@ func (in *receiver) forgetOffers(peerClosed bool) {
 		}
 	}
 }
-
-// dropMessages lets go of what nobody can receive after Close.
-func (in *receiver) dropMessages() { in.match.reset() }

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -85,6 +84,8 @@ func (r *request) init(c *Conn, m machine, rights access.Flags, spares *spare.St
 	spares.Put(r)
 }
 
+func (r *request) sends() bool { return r.rights == access.RemoteRead }
+
 func (r *request) active() bool { return r.waiter.Pending() }
 
 // eager reports whether r's buffer is host memory that fits an eager frame.
@@ -124,8 +125,8 @@ func (r *request) activate() {
 	r.waiter.Begin()
 }
 
-// describe starts the status of a run that does not end with a receipt.
-func (r *request) describe(length int) {
+// beginStatus starts the status of a run that does not end with a receipt.
+func (r *request) beginStatus(length int) {
 	const bytesPerNanosecond = 2
 	r.status, r.waiter.CopyTime = Status{Len: length}, time.Duration(length/bytesPerNanosecond)
 	if !r.payload.plain() {
@@ -135,7 +136,10 @@ func (r *request) describe(length int) {
 
 // complete ends r's run: from here on the buffer is the caller's.
 func (r *request) complete(err error) {
-	r.err, r.cancelled = cmp.Or(err, r.payload.end()), nil
+	if endErr := r.payload.end(); err == nil {
+		err = endErr
+	}
+	r.err, r.cancelled = err, nil
 	r.waiter.OnPeer, r.waiter.CopyTime = false, 0
 	r.waiter.End()
 }
@@ -145,8 +149,10 @@ const receiptLengthBits = 23
 
 func receiptPrefix(generation uint64) uint64 { return (generation<<1 | 1) << receiptLengthBits }
 
-// sign records that n bytes of host memory were moved eagerly.
-func (r *request) sign(n int) { cpu.StoreRelease(&r.receipt, receiptPrefix(r.generation)|uint64(n)) }
+// setReceipt records that n bytes of host memory were moved eagerly.
+func (r *request) setReceipt(n int) {
+	cpu.StoreRelease(&r.receipt, receiptPrefix(r.generation)|uint64(n))
+}
 
 // result describes the last run of a request that is not active.
 func (r *request) result() (Status, error) {
@@ -162,9 +168,12 @@ func (r *request) await(ctx context.Context) error {
 	if !r.active() {
 		return nil
 	}
+	out := &r.conn.sender
+	r.waiter.Reply = out.credit != out.creditAtWait
 	r.waiters++
 	err := r.conn.watch.Await(ctx, &r.waiter)
 	r.waiters--
+	out.creditAtWait = out.credit
 	return err
 }
 

@@ -17,6 +17,9 @@ type send struct {
 	queue  list.Node[send] // in the list that its state names, if any
 	ticket link.Ticket     // from sendOffered on
 	target []byte          // the descriptor of the invitation
+
+	chooser *chooser // from sendOffered on, if the message could be relayed
+	relayed bool     // it was offered with a relay
 }
 
 type sendState uint8
@@ -26,6 +29,7 @@ const (
 	sendHeld                // in its tag's line, whose first waits for a GPU stream
 	sendQueued              // in sender.queue: it waits for credit, a ticket or room
 	sendOffered             // the receiver knows of it
+	sendRelaying            // the same, in sender.relays
 	sendPushing             // the lane writes into the receiver's buffer
 	sendPushed              // that is over; the receiver may still pull
 	sendStreaming           // in sender.streams: it goes as data frames
@@ -38,6 +42,8 @@ const (
 	mustWait sendEvent = iota
 	mayGo
 	announced
+	beginsRelay
+	gotHalt
 	gotInvitation
 	pushEnded
 	gotPull
@@ -52,7 +58,8 @@ var sendMoves = [...][sendEvents]sendState{
 	sendIdle:      {mustWait: sendHeld, mayGo: sendQueued},
 	sendHeld:      {mayGo: sendQueued, dismissed: sendIdle},
 	sendQueued:    {announced: sendOffered, dismissed: sendIdle},
-	sendOffered:   {gotInvitation: sendPushing, gotPull: sendStreaming, gotAnswer: sendIdle, dismissed: sendIdle},
+	sendOffered:   {beginsRelay: sendRelaying, gotHalt: sendOffered, gotInvitation: sendPushing, gotPull: sendStreaming, gotAnswer: sendIdle, dismissed: sendIdle},
+	sendRelaying:  {allSent: sendOffered, gotHalt: sendOffered, gotAnswer: sendIdle, dismissed: sendIdle},
 	sendPushing:   {pushEnded: sendPushed},
 	sendPushed:    {gotPull: sendStreaming, gotAnswer: sendIdle, dismissed: sendIdle},
 	sendStreaming: {allSent: sendStreamed, gotAnswer: sendIdle, dismissed: sendIdle},
@@ -72,6 +79,8 @@ func (s *send) move(e sendEvent) {
 		c.sender.lineOf(s.tag).sends.Push(&s.queue)
 	case sendQueued:
 		c.sender.queue.Push(&s.queue)
+	case sendRelaying:
+		c.sender.relays.Push(&s.queue)
 	case sendStreaming:
 		c.sender.streams.Push(&s.queue)
 	case sendPushing:
@@ -84,7 +93,7 @@ func (s *send) startAtOnce() bool {
 	if !s.payload.plain() || !s.conn.sender.sendAtOnce(s.tag, s.payload.Host) {
 		return false
 	}
-	s.sign(len(s.payload.Host))
+	s.setReceipt(len(s.payload.Host))
 	return true
 }
 
@@ -101,7 +110,7 @@ func (s *send) admit() error {
 
 func (s *send) start() {
 	out := &s.conn.sender
-	s.describe(s.payload.len())
+	s.beginStatus(s.payload.len())
 	switch ready, err := s.payload.ready(); {
 	case err != nil:
 		s.complete(err)
@@ -127,7 +136,7 @@ func (s *send) announce() bool {
 	sent, err := s.sendBytes(link.Header{Kind: kindEager, Word: uint64(s.tag)}, b)
 	if sent {
 		out.credit -= cost(len(b))
-		s.sign(len(b))
+		s.setReceipt(len(b))
 	} else if err == nil {
 		return false
 	}
@@ -156,7 +165,16 @@ func (s *send) offer() (gone bool) {
 		route.Path = s.payload.framedPath()
 	}
 	s.status.Path, s.status.Fallback = route.Path, route.Fallback
-	putOffer(frame, s.status.Len, route.Path, !s.payload.plain())
+	var flags offerFlags
+	var chooser *chooser
+	if !s.payload.plain() {
+		flags = fromDevice
+	} else if route.Path&relayable != 0 && c.receiver.forbid&link.Pipelined == 0 && !c.watch.Contended() {
+		if chooser = out.choosers.of(route.Path, s.status.Len); chooser.choose(c.process) {
+			flags = withRelay
+		}
+	}
+	putOffer(frame, s.status.Len, route.Path, flags)
 
 	s.ticket = out.takeTicket(s)
 	switch {
@@ -167,6 +185,12 @@ func (s *send) offer() (gone bool) {
 	case c.sendFrame(link.Header{Kind: kindOffer, Ticket: s.ticket, Word: uint64(s.tag)}, frame):
 		out.credit -= offerCost
 		s.move(announced)
+		if s.chooser, s.relayed = chooser, flags == withRelay; chooser != nil {
+			chooser.offered()
+		}
+		if s.relayed {
+			s.move(beginsRelay)
+		}
 	default:
 		out.returnTicket(s.ticket, 0)
 		return false
@@ -183,6 +207,9 @@ func (s *send) respond(f *link.Frame) error {
 		return s.onInvitation(f.Word, f.Payload)
 	case f.Kind == kindPull && may[gotPull] != 0:
 		return s.onPull(f.Word)
+	case f.Kind == kindHalt && may[gotHalt] != 0 && s.relayed:
+		s.move(gotHalt)
+		return s.payload.end()
 	}
 	return link.Violation("a frame of kind %d for ticket %d, out of turn", f.Kind, f.Ticket)
 }
@@ -204,7 +231,7 @@ func (s *send) onAnswer(word uint64) error {
 	}
 	switch a.outcome {
 	case delivered:
-		if s.state == sendStreaming {
+		if s.state == sendStreaming && !s.relayed {
 			return link.Violation("it claims a message that was not all sent")
 		}
 	case dropped:
@@ -213,11 +240,16 @@ func (s *send) onAnswer(word uint64) error {
 	case refused, withdrawn:
 		err = ErrRefused
 	}
-	if a.path != 0 && a.path != s.status.Path {
+	taken := a.path
+	if s.relayed && s.state <= sendRelaying && a.path == link.Pipelined && a.outcome == delivered {
+		s.status.Path, taken = a.path, 0 // which says nothing against the direct path
+	} else if a.path != 0 && a.path != s.status.Path {
 		s.status.Path, s.status.Fallback = a.path, cmp.Or(s.status.Fallback, errReceiverChose)
 	}
-	s.status.Pushed = a.pushed
-	s.conn.sender.returnTicket(s.ticket, a.path)
+	if s.status.Pushed = a.pushed; a.pushed && s.chooser != nil {
+		s.chooser.retire() // a push has both cores copy already, and each byte only once
+	}
+	s.conn.sender.returnTicket(s.ticket, taken)
 	s.end(gotAnswer, err)
 	return nil
 }
@@ -248,10 +280,13 @@ func (s *send) transferred(err error) {
 	}
 }
 
+// pieceOf is the size of a message's data frames. The receiver is idle until the first has come.
+func (c *Conn) pieceOf(length int) int { return min(max(length/8&^63, c.maxPayload/4), c.maxPayload) }
+
 // stream sends the next data frame, or reports that there is no room.
 func (s *send) stream() bool {
 	p := &s.payload
-	data, err := p.peek(s.conn.maxPayload)
+	data, err := p.peek(s.conn.pieceOf(s.status.Len))
 	sent := false
 	if err == nil {
 		sent, err = s.sendBytes(link.Header{Kind: kindData, Ticket: s.ticket, Word: uint64(p.offset)}, data)
@@ -276,7 +311,7 @@ func (s *send) cancel(cause error) {
 	case sendPushing:
 		s.cancelled = cause
 		return
-	case sendOffered, sendPushed, sendStreaming, sendStreamed:
+	case sendOffered, sendRelaying, sendPushed, sendStreaming, sendStreamed:
 		s.conn.sender.withdraw(s)
 	}
 	s.end(dismissed, cause)
@@ -290,6 +325,10 @@ func (s *send) abort() {
 }
 
 func (s *send) end(e sendEvent, err error) {
+	if s.chooser != nil {
+		s.chooser.finished(s.conn.process, s.status.Len*int(bit(err == nil)))
+		s.chooser = nil
+	}
 	s.move(e)
 	s.complete(err)
 }

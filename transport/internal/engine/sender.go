@@ -14,17 +14,24 @@ type sender struct {
 	eagerLimit int   // the largest eager message, or -1 once the connection is not open
 
 	credit, window int64
+	creditAtWait   int64 // when the last wait ended, which tells whether anything has been sent since
 
-	queue   list.List[send]
-	streams list.List[send]
+	queue    list.List[send]
+	streams  list.List[send]
+	relays   list.List[send]
+	choosers choosers
 	// Sends wait for GPU streams in a line for each tag, so that other tags pass.
 	lines   map[Tag]*line
 	waiting list.List[line]
 
-	offers      []offer // by ticket
+	offers      []ticket // by ticket
 	freeTickets spare.Stack[link.Ticket]
 	spares      spare.Stack[*request]
 	scratch     [maxOfferSize]byte
+
+	bundled    []*request // only within a Batch
+	bundleSize int
+	bundle     []byte
 }
 
 type line struct {
@@ -33,9 +40,9 @@ type line struct {
 	sends list.List[send]
 }
 
-// An offer is the record of one ticket. It outlives a withdrawn send, and then
+// A ticket is the record of one offer. It outlives a withdrawn send, and then
 // owns the binding, since the peer may be reading until it answers.
-type offer struct {
+type ticket struct {
 	inUse   bool
 	send    *send // nil once withdrawn
 	binding link.Binding
@@ -60,7 +67,7 @@ func (out *sender) newSend(tag Tag, b []byte) *request {
 }
 
 func (out *sender) busy() bool {
-	return !out.queue.Empty() || !out.streams.Empty() || !out.waiting.Empty()
+	return !out.queue.Empty() || !out.streams.Empty() || !out.waiting.Empty() || out.mayRelay()
 }
 
 // canPay reports whether a frame that costs credit may go now.
@@ -68,10 +75,15 @@ func (out *sender) canPay(amount int64) bool {
 	return out.credit >= amount && len(out.conn.control) == 0
 }
 
+// mayGoAtOnce is canPay for a message that has not been queued.
+func (out *sender) mayGoAtOnce(amount int64) bool {
+	return out.queue.Empty() && out.waiting.Empty() && out.canPay(amount)
+}
+
 // sendAtOnce sends b if it is small and nothing is ahead of it. Whatever keeps
 // it from that, the send meets again and reports on its usual way.
 func (out *sender) sendAtOnce(tag Tag, b []byte) bool {
-	if len(b) > out.eagerLimit || !out.queue.Empty() || !out.waiting.Empty() || !out.canPay(cost(len(b))) {
+	if len(b) > out.eagerLimit || !out.mayGoAtOnce(cost(len(b))) {
 		return false
 	}
 	sent, _ := out.conn.link.Send(link.Header{Kind: kindEager, Word: uint64(tag)}, b)
@@ -89,8 +101,15 @@ func (out *sender) flush() (worked bool) {
 	for s := out.queue.First(); s != nil && s.announce(); s = out.queue.First() {
 		worked = true
 	}
-	for range framesPerStep {
-		if s := out.streams.First(); s == nil || len(out.conn.control) > 0 || !s.stream() {
+	if out.streams.Empty() && out.mayRelay() {
+		return out.stream(&out.relays, relayFramesPerStep) || worked
+	}
+	return out.stream(&out.streams, framesPerStep) || worked
+}
+
+func (out *sender) stream(sends *list.List[send], frames int) (worked bool) {
+	for range frames {
+		if s := sends.First(); s == nil || len(out.conn.control) > 0 || !s.stream() {
 			break
 		}
 		worked = true
@@ -136,23 +155,23 @@ func (out *sender) hasTicket() bool {
 func (out *sender) takeTicket(s *send) link.Ticket {
 	t, ok := out.freeTickets.Take()
 	if !ok {
-		t, out.offers = link.Ticket(len(out.offers)), append(out.offers, offer{})
+		t, out.offers = link.Ticket(len(out.offers)), append(out.offers, ticket{})
 	}
-	out.offers[t] = offer{true, s, s.binding}
+	out.offers[t] = ticket{true, s, s.binding}
 	return t
 }
 
 // returnTicket ends an offer. taken is the path that the receiver chose, if any.
 func (out *sender) returnTicket(t link.Ticket, taken link.Path) {
 	o := out.offers[t]
-	out.offers[t] = offer{}
+	out.offers[t] = ticket{}
 	out.freeTickets.Put(t)
 	if o.binding != nil {
 		o.binding.Finish(taken)
 	}
 	if o.send == nil {
 		if o.binding != nil {
-			o.binding.Release()
+			out.conn.releaseAside(o.binding)
 		}
 		if !out.conn.life.ended() {
 			out.setWithdrawn(t, false)

@@ -48,10 +48,12 @@ func (c *Conn) step(awaited *wait.Waiter, polls int) (worked bool) {
 	worked = c.readFrames(awaited, polls)
 	if c.life.fault == nil && c.busy() {
 		worked = c.flushControl() || worked
-		worked = c.sender.flush() || worked
-		worked = c.receiver.openGates() || worked
+		worked = c.sender.busy() && c.sender.flush() || worked
+		worked = !c.receiver.gated.Empty() && c.receiver.openGates() || worked
 		worked = c.pollTransfers() || worked
-		c.continueClosing()
+		if c.life.phase != open {
+			c.continueClosing()
+		}
 	}
 	if c.life.fault != nil {
 		c.hangUp(c.life.fault)
@@ -90,44 +92,14 @@ func (c *Conn) flushControl() (worked bool) {
 	for sent < len(c.control) && c.sendControl(c.control[sent]) {
 		sent++
 	}
-	c.control = slices.Delete(c.control, 0, sent)
+	if sent > 0 {
+		c.control = slices.Delete(c.control, 0, sent)
+	}
 	if a := &c.receiver.account; a.due() && c.life.phase < flushing && c.sendFrame(link.Header{Kind: kindCredit, Word: uint64(a.owed)}, nil) {
 		a.paid()
 		sent++
 	}
 	return sent > 0
-}
-
-// startTransfer has the lane copy for r, whose machine hears of the end unless there is an error now.
-func (c *Conn) startTransfer(r *request, cp link.Copy) (route link.Route, err error) {
-	c.watch.Disarm()
-	if r.transfer, route, err = r.binding.Start(cp); err == nil {
-		c.transfers.Push(&r.copying)
-	} else if link.Fatal(err) {
-		c.life.fault = err
-	}
-	return route, err
-}
-
-// pollTransfers passes over the transfers that wait, and works on the oldest of the others.
-func (c *Conn) pollTransfers() (worked bool) {
-	for r := range c.transfers.All {
-		progress, err := r.transfer.Poll()
-		switch {
-		case err != nil && link.Fatal(err):
-			c.life.fault = err
-			return true
-		case err != nil || progress == link.Finished:
-			r.copying.Unlink()
-			r.transfer = nil
-			r.machine.transferred(err)
-			return true
-		case progress == link.Working:
-			return true
-		}
-		c.unsignalled = c.unsignalled || progress == link.Unsignalled
-	}
-	return false
 }
 
 // streamReady reports whether the stream that r is ordered after has done its work.

@@ -9,7 +9,7 @@ import (
 // The kinds of frame, with what Header.Word and the payload hold.
 const (
 	kindEager    uint8 = iota + 1 // tag; the message
-	kindOffer                     // tag; the length, the path, the kind of memory and the lane's descriptor
+	kindOffer                     // tag; the length, the path, the flags and the lane's descriptor
 	kindInvite                    // offset to write from; the lane's descriptor
 	kindPushed                    // 1 if it was all written
 	kindPull                      // the path
@@ -17,6 +17,8 @@ const (
 	kindWithdraw                  // nothing
 	kindAnswer                    // answer
 	kindCredit                    // bytes of credit
+	kindHalt                      // nothing
+	kindBundle                    // tag; several messages
 )
 
 var wire = binary.LittleEndian
@@ -26,28 +28,36 @@ const (
 	maxOfferSize   = offerFixedSize + link.MaxDescriptor
 )
 
+type offerFlags uint16
+
+const (
+	fromDevice offerFlags = 1 << iota // not every path tells: a network card reads both kinds of memory
+	withRelay                         // data frames may follow unasked
+)
+
 // putOffer fills in the fixed part in front of a descriptor.
-func putOffer(payload []byte, length int, path link.Path, onDevice bool) {
+func putOffer(payload []byte, length int, path link.Path, flags offerFlags) {
 	wire.PutUint64(payload, uint64(length))
 	wire.PutUint16(payload[8:], uint16(path))
-	wire.PutUint16(payload[10:], uint16(bit(onDevice)))
+	wire.PutUint16(payload[10:], uint16(flags))
 }
 
-// parseOffer returns an offer that points into payload, and whether the message is in
-// device memory. Not every path tells: a network card reads both kinds.
-func parseOffer(payload []byte, maxMessage int64) (o link.Offer, onDevice bool, err error) {
+// parseOffer returns an offer that points into payload.
+func parseOffer(payload []byte, maxMessage int64) (o link.Offer, flags offerFlags, err error) {
 	if len(payload) < offerFixedSize || len(payload) > maxOfferSize {
-		return o, false, link.Violation("an offer of %d bytes", len(payload))
+		return o, 0, link.Violation("an offer of %d bytes", len(payload))
 	}
 	o = link.Offer{Len: int(wire.Uint64(payload)), Path: link.Path(wire.Uint16(payload[8:])), Descriptor: payload[offerFixedSize:]}
-	memory := wire.Uint16(payload[10:])
+	if flags = offerFlags(wire.Uint16(payload[10:])); o.Path&(link.Staged|link.DeviceIPC) != 0 {
+		flags |= fromDevice
+	}
 	switch {
 	case o.Len <= 0 || int64(o.Len) > maxMessage:
 		err = link.Violation("an offer of a message of %d bytes, where the limit is %d", o.Len, maxMessage)
-	case memory > 1 || !o.Path.Single() || o.Path == link.Eager:
+	case flags > withRelay || flags == withRelay && o.Path&relayable == 0 || !o.Path.Single() || o.Path == link.Eager:
 		err = link.Violation("an offer by the path %#x", wire.Uint32(payload[8:]))
 	}
-	return o, memory == 1 || o.Path&(link.Staged|link.DeviceIPC) != 0, err
+	return o, flags, err
 }
 
 // outcome is what became of an offered message.

@@ -38,6 +38,15 @@ func (l *List[T]) Push(n *Node[T]) {
 	l.tail = n
 }
 
+// MoveToFront makes n, which is in l, its oldest element.
+func (l *List[T]) MoveToFront(n *Node[T]) {
+	if l.head != n {
+		n.Unlink()
+		n.in, n.next, l.head.prev = l, l.head, n
+		l.head = n
+	}
+}
+
 // All yields each element, which the loop may unlink.
 func (l *List[T]) All(yield func(*T) bool) {
 	for n := l.head; n != nil; {

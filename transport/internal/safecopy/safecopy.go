@@ -23,10 +23,10 @@ func Copy(dst, src []byte) (err error) {
 	return nil
 }
 
-// CopyLarge is Copy for a whole large message. dst is at least as long as src.
-func CopyLarge(dst, src []byte) (err error) {
+// CopyLarge is Copy for all or a piece of a large message of whole bytes. dst is at least as long as src.
+func CopyLarge(dst, src []byte, whole int) (err error) {
 	defer End(Begin(), &err)
-	cpu.CopyLarge(dst, src)
+	cpu.CopyLarge(dst, src, whole)
 	return nil
 }
 

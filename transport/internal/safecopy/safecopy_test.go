@@ -41,7 +41,7 @@ func TestCopySurvivesTruncation(t *testing.T) {
 	if err := Copy(got, mapped); !errors.Is(err, ErrFault) {
 		t.Errorf("copy from a truncated file: %v, want ErrFault", err)
 	}
-	if err := CopyLarge(got, mapped); !errors.Is(err, ErrFault) {
+	if err := CopyLarge(got, mapped, len(mapped)); !errors.Is(err, ErrFault) {
 		t.Errorf("large copy from a truncated file: %v, want ErrFault", err)
 	}
 	if debug.SetPanicOnFault(false) {

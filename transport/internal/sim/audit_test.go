@@ -155,11 +155,20 @@ func (a *side) auditPair(send, receive *run) {
 	}
 	onDevice := send.buffer.onDevice || receive.buffer.onDevice
 	if got.Path&a.forbid() != 0 || (got.Path == transport.PathEager) == send.source.large() ||
-		got.Path&framed != 0 && (got.Fallback == nil || got.Pushed || onDevice != (got.Path == transport.PathStaged)) {
+		got.Path == transport.PathStaged && got.Fallback == nil ||
+		got.Path&framed != 0 && (got.Pushed || onDevice != (got.Path == transport.PathStaged)) {
 		a.failf("%v reaches %v with %+v, where %v is forbidden", send, receive, got, a.forbid())
 	}
 	if sent := send.status; send.err == nil && sent.Path != 0 && (sent.Path != got.Path || sent.Pushed != got.Pushed || sent.Len != got.Len) {
 		a.failf("%v reports %+v, and its receive %+v", send, sent, got)
+	}
+	if got.Path == transport.PathPipelined && got.Fallback == nil {
+		if a.reach(relayed); a.setup.lane != shmLane || send.err == nil && send.status.Fallback != nil {
+			a.failf("%v is pipelined without a reason, and its send reports %+v", receive, send.status)
+		}
+		if receive.buffer.fetched {
+			a.reach(relayHalted)
+		}
 	}
 	if a.reach(byPath[got.Path.String()]); got.Pushed {
 		a.reach(pushed)

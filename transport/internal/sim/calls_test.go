@@ -29,7 +29,7 @@ func (a *side) call(name string, mayBlock func() bool, f func()) {
 var actions = []func(*side){
 	(*side).send, (*side).send, (*side).startSend, (*side).startSend, (*side).startSend,
 	(*side).recv, (*side).recv, (*side).startRecv, (*side).startRecv, (*side).probe,
-	(*side).useClaim, (*side).useClaim, (*side).raceStarts, (*side).exchange, (*side).exchange, (*side).retry,
+	(*side).useClaim, (*side).useClaim, (*side).raceStarts, (*side).exchange, (*side).exchange, (*side).retry, (*side).batch,
 	(*side).useRequest, (*side).useRequest, (*side).useRequest, (*side).useRequest,
 	(*side).useRequest, (*side).useRequest, (*side).useRequest, (*side).useRequest,
 }
@@ -67,6 +67,10 @@ func (a *side) newSource(tag transport.Tag, large, onDevice bool) *source {
 	if large {
 		size = eagerLimit + a.IntN(maxLen-eagerLimit)>>a.IntN(12)
 	}
+	return a.newSourceOf(tag, size, onDevice)
+}
+
+func (a *side) newSourceOf(tag transport.Tag, size int, onDevice bool) *source {
 	for a.out.sources[size] != nil {
 		size++
 	}
@@ -134,6 +138,42 @@ func (a *side) exchange() {
 		b.goDo(func() { repeat(func() { b.recvWith(tag) }, func() *request { return b.newRecv(tag) }) })
 		repeat(func() { a.sendWith(tag, large) }, func() *request { return a.newSend(tag, large) })
 	}
+}
+
+// batch starts several small sends at once, which the peer may or may not have posted receives for.
+func (a *side) batch() {
+	var all []*request
+	var handles []transport.Request
+	for tag := a.tag(); len(all) < 2 || !a.oneIn(4); {
+		if a.oneIn(6) {
+			tag = a.tag()
+		}
+		s := a.newSourceOf(tag, minLen+a.IntN(pick(&a.scheduler, 60, 60, 60, 60, maxLen-200)), false)
+		q := &request{side: a, tag: tag, buffer: s.buffer, source: s}
+		var err error
+		if a.call("New", nil, func() { q.Request, err = a.conn.NewSend(tag, s.buf()) }); err != nil {
+			break
+		}
+		if all, handles = append(all, q), append(handles, q.Request); a.oneIn(2) {
+			a.peer.goDo(func() { a.peer.newRecv(tag) })
+		}
+	}
+	for _, q := range all {
+		q.run = q.begin(q.tag, q.buffer, q.source)
+	}
+	var refusal error
+	a.call("StartAll", nil, func() { refusal = transport.StartAll(handles) })
+	for _, q := range all {
+		if _, _, err := q.Test(); errors.Is(err, transport.ErrInactive) {
+			q.run.end(transport.Status{}, refusal)
+		}
+	}
+	for i, q := range all {
+		if q.run.place(); i > 0 {
+			q.run.after = all[i-1].run
+		}
+	}
+	a.requests = append(a.requests, all...)
 }
 
 // retry cancels a large send and starts it again at once, while the peer cancels

@@ -20,8 +20,10 @@ var (
 		"pipelined": expect("path pipelined"), "rdma-read": expect("path rdma-read"),
 		"device-ipc": expect("path device-ipc"), "staged": expect("path staged"),
 	}
-	pushed    = expect("a message is pushed")
-	forbidden = expect("ErrForbidden")
+	pushed      = expect("a message is pushed")
+	relayed     = expect("a message is relayed")
+	relayHalted = expect("a message is relayed in part, and the rest is fetched")
+	forbidden   = expect("ErrForbidden")
 
 	// Cancelling.
 	cancelledPosted  = expect("cancelled: a receive without a message")
@@ -63,6 +65,8 @@ var (
 
 	// The link, and waiting.
 	ringFull       = expect("the ring is full")
+	halted         = expect("a relay is halted")
+	bundled        = expect("several messages share a frame")
 	caught         = expect("a frame is caught")
 	boundAgain     = expect("a binding is outdated")
 	boundSlowly    = expect("a receive's binding is slow")

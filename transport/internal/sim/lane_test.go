@@ -30,7 +30,7 @@ func (l *end) Withdrawn(t link.Ticket) bool {
 }
 
 func (l *end) Bind(buf link.Buffer, rights access.Flags, effort link.Effort) (link.Binding, error) {
-	b := &binding{end: l, buffer: l.bufferOf(buf.Host), rights: rights, path: pick(&l.scheduler, link.Mapped, link.CrossMemory)}
+	b := &binding{end: l, buffer: l.bufferOf(buf.Host), rights: rights, path: l.setup.hostPath}
 	if buf.OnDevice() {
 		b.buffer, b.path = buf.Device.Owner.(*buffer), link.DeviceIPC
 	}
@@ -215,6 +215,7 @@ func (t *transfer) copyPiece() {
 	case !remote.described && !remote.stopped:
 		t.failf("a fetch outlasts the description")
 	default:
+		t.buffer.fetched = true
 		if copy(ours, theirs); !remote.buffer.lent {
 			t.reach(readAfterwards)
 		}

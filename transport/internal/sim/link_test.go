@@ -7,6 +7,7 @@ import (
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/lock"
 	"github.com/pinpool/pinpool/transport/internal/safecopy"
+	"github.com/pinpool/pinpool/transport/internal/transporttest"
 )
 
 // An end is a link.Link that gives no more than the contract promises, fails the
@@ -87,6 +88,12 @@ func (l *end) Send(h link.Header, payload []byte) (bool, error) {
 		if from.touch("Send"); !from.onDevice && from.fails() {
 			return false, safecopy.ErrFault
 		}
+	}
+	switch h.Kind {
+	case transporttest.FrameBundle:
+		l.reach(bundled)
+	case transporttest.FrameHalt:
+		l.reach(halted)
 	}
 	if l.active(); l.tracing {
 		l.log("    frame %+v, %d bytes", h, len(payload))

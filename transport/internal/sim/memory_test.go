@@ -50,6 +50,7 @@ type buffer struct {
 	busy     bool // its stream is not known to have caught up
 	version  int  // rises when its pages change
 	unmapped bool
+	fetched  bool // a transfer has written to it since it was lent
 
 	binding  *binding // the last, until it is released
 	stagings int
@@ -82,7 +83,7 @@ func (b *buffer) fails() bool { return b.faulty && b.w.oneIn(3) }
 
 func (b *buffer) lend() {
 	b.checkPoison()
-	b.lent, b.poisoned, b.busy = true, false, b.onDevice
+	b.lent, b.poisoned, b.busy, b.fetched = true, false, b.onDevice, false
 }
 
 // takeBack overwrites the buffer, as a program may.

@@ -56,6 +56,7 @@ type run struct {
 
 	// It took its place in its tag's order between these moments. placed is 0 until that is sure.
 	began, placed          int
+	after                  *run // the one before it in a StartAll
 	beganEpoch, endedEpoch int
 	ctx                    context.Context // of a blocking call
 	cancelled              bool
@@ -79,7 +80,9 @@ func (r *run) String() string {
 	return fmt.Sprintf("probe %d (tag %d)", r.id, int64(r.tag))
 }
 
-func (r *run) before(other *run) bool { return r.placed != 0 && r.placed < other.began }
+func (r *run) before(other *run) bool {
+	return r.placed != 0 && r.placed < other.began || other.after != nil && (r == other.after || r.before(other.after))
+}
 
 func (r *run) givenUp() bool { return r.cancelled || r.ctx != nil && r.ctx.Err() != nil }
 

@@ -42,6 +42,7 @@ type pace struct {
 	processors    int
 	stepTime      time.Duration // at most
 	handOverEvery int           // chances inside the link
+	sharedCores   bool
 }
 
 // A domain is the tasks that take one connection's lock. The lock is real, so
@@ -227,8 +228,16 @@ func (s *scheduler) settle() {
 func (s *scheduler) Now() time.Duration { return s.now }
 func (s *scheduler) Go(f func())        { s.spawn("engine", s.current.domain, f) }
 func (s *scheduler) YieldProcessor()    { s.suspend() }
-func (s *scheduler) YieldCore()         { s.suspend() }
+func (s *scheduler) Runnable() bool     { return s.oneIn(3) }
+func (s *scheduler) Nap()               { s.suspend() }
+func (s *scheduler) YieldLocally()      { s.suspend() }
 func (s *scheduler) Processors() int    { return s.pace.processors }
+
+func (s *scheduler) YieldCore() {
+	if s.pace.sharedCores {
+		s.suspend()
+	}
+}
 
 func (s *scheduler) StepAside(held *lock.Mutex) {
 	if s.oneIn(2) {
@@ -275,7 +284,3 @@ func (t *timer) Reset(d time.Duration) bool {
 	t.s.schedule(event{t.s.now + d, t.fire, t})
 	return pending
 }
-
-func (s *scheduler) Runnable() bool { return s.oneIn(3) }
-func (s *scheduler) YieldLocally()  { s.suspend() }
-func (s *scheduler) Nap()           { s.suspend() }

@@ -33,7 +33,7 @@ var (
 func TestSimulation(t *testing.T) {
 	want := *minSteps
 	if want == 0 {
-		if want = 3_000_000; testing.Short() || raceDetector {
+		if want = 8_000_000; testing.Short() || raceDetector {
 			want = 300_000
 		}
 	}
@@ -49,7 +49,7 @@ func TestSimulation(t *testing.T) {
 	}
 	t.Logf("%d steps, with the seeds %d to %d", steps, *firstSeed, seed-1)
 	for o, name := range outcomes {
-		if t.Logf("%9d  %s", reached[outcome(o)], name); reached[outcome(o)] == 0 && want >= 3_000_000 {
+		if t.Logf("%9d  %s", reached[outcome(o)], name); reached[outcome(o)] == 0 && want >= 8_000_000 {
 			t.Errorf("no run has reached: %s", name)
 		}
 	}

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"math/rand/v2"
 	"reflect"
 	"time"
@@ -23,6 +24,7 @@ type setup struct {
 	rounds, programs         int // before the last round; at most, for each side and round
 	ringSize                 int
 	lane                     laneKind
+	hostPath                 link.Path // of shmLane
 	catches, nudges, pushes  bool
 	slowShutdown             bool // it lasts until the peer has read all frames
 	racesSends               bool // which rules out ProbeAny, since nobody must take those messages
@@ -71,10 +73,11 @@ func simulate(seed uint64, reached *coverage, tracing bool) *world {
 	w := &world{reached: reached, buffers: map[*byte]*buffer{}}
 	s := &w.scheduler
 	s.Rand, s.tracing = rand.New(rand.NewPCG(seed, 0)), tracing
-	s.pace = pace{pick(s, 1, 1, 2, 8), pick[time.Duration](s, 3, 10, 40) * time.Microsecond, pick(s, 1, 2, 6)}
+	s.pace = pace{pick(s, 1, 1, 2, 8), pick[time.Duration](s, 1, 3, 10, 40) * time.Microsecond, pick(s, 1, 2, 6), s.oneIn(3)}
 	w.setup = setup{
 		oneProcess: s.oneIn(3), ringSize: pick(s, 1, 1, 2, 8, 20, 200), lane: pick(s, noLane, shmLane, shmLane, rdmaLane),
-		catches: !s.oneIn(3), nudges: s.oneIn(2), pushes: !s.oneIn(3), slowShutdown: s.oneIn(3), racesSends: s.oneIn(8), rounds: pick(s, 0, 0, 0, 0, 2, 5), programs: 4,
+		catches: !s.oneIn(3), nudges: s.oneIn(2), pushes: s.oneIn(2), slowShutdown: s.oneIn(3), racesSends: s.oneIn(8), rounds: pick(s, 0, 0, 0, 0, 2, 5), programs: 4,
+		hostPath:   pick(s, link.Mapped, link.CrossMemory),
 		tags:       1 + s.IntN(3),
 		largeEvery: pick(s, 1, 2, 2, 8), deviceEvery: pick(s, 0, 2, 5), failEvery: pick(s, 0, 4, 16), rashFreeEvery: pick(s, 0, 0, 2),
 	}
@@ -122,6 +125,11 @@ func (w *world) direct() {
 		a.goDo(a.flood)
 		w.settle()
 	}
+	if w.setup.lane == shmLane && !w.oneIn(3) {
+		for _, a := range w.sides {
+			a.warmUp()
+		}
+	}
 	for range w.setup.rounds {
 		w.round(func(*side) {})
 	}
@@ -141,6 +149,25 @@ func (w *world) direct() {
 		w.audit()
 	}
 	w.auditEnd()
+}
+
+// warmUp sends large messages until a relay is about to be tried, or has had a chance to win.
+func (a *side) warmUp() {
+	const tag = 60
+	count := pick(&a.scheduler, 19, 19, 23)
+	a.goDo(func() {
+		for range count {
+			s := a.newSource(tag, true, false)
+			s.sluggish, s.faulty = false, false
+			a.block(context.Background(), "Send", a.begin(tag, s.buffer, s), func() (int, error) { return 0, a.conn.Send(context.Background(), tag, s.bytes) })
+		}
+	})
+	a.peer.goDo(func() {
+		for range count {
+			a.peer.newRecv(tag)
+		}
+	})
+	a.settle()
 }
 
 // round starts programs on both sides, disturbs them, and checks whenever all is quiet.

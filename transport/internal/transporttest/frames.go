@@ -19,6 +19,8 @@ const (
 	FrameWithdraw
 	FrameAnswer
 	FrameCredit
+	FrameHalt
+	FrameBundle
 )
 
 // Words encodes values as the wire formats do.
