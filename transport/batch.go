@@ -27,7 +27,7 @@ func StartAll(requests []Request) error {
 
 // WaitAll waits until all the requests have completed, also if some fail. It returns
 // the error of the first that has, with its index; [Request.Wait] gives each one's result.
-// If ctx ends first, WaitAll returns ctx's error, and some requests are still active.
+// If ctx ends first, WaitAll returns only ctx's error, and some requests are still active.
 func WaitAll(ctx context.Context, requests []Request) (failure error) {
 	for i := range requests {
 		r := &requests[i].r

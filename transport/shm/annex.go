@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"errors"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -52,25 +53,20 @@ type annex struct {
 	since time.Time
 }
 
-// enter returns the annex's memory for a payload of n bytes, or nil. leave must follow either.
-func (a *annex) enter(n int) []byte {
-	if a.mu.Lock(); !a.open {
-		if a.bytes += n; a.bytes < busyBytes {
-			return nil
-		}
-		a.open = time.Since(a.since) < busyTime && a.tryOpen()
-		a.bytes, a.since = 0, time.Now()
-	}
+// usable returns the annex's memory, or nil if payloads have to go to the region. mu is held.
+func (a *annex) usable() []byte {
 	if !a.open || a.peer.hasAnnex.Load() == 0 {
 		return nil
 	}
-	a.used = true
 	return a.memory
 }
 
-func (a *annex) leave(written *cursor) {
-	a.needed = written.slots
-	a.mu.Unlock()
+// missed counts a payload that went to the region, and opens the annex if many do. mu is held.
+func (a *annex) missed(bytes int) {
+	if a.bytes += bytes; a.bytes >= busyBytes && !a.open {
+		a.open = time.Since(a.since) < busyTime && a.tryOpen()
+		a.bytes, a.since = 0, time.Now()
+	}
 }
 
 func (a *annex) tryOpen() bool {
@@ -87,10 +83,14 @@ func (a *annex) fill() (err error) {
 		if a.memory, a.fd, err = newSealedFile("pinpool-annex", annexSize, annexSeals); err != nil {
 			return err
 		}
-		a.timer = time.AfterFunc(idleTick, a.tick)
+		a.timer, a.needed = time.AfterFunc(idleTick, a.tick), firstCursor.slots
+		_ = unix.Munlock(a.memory) // under mlockall, its pages could not be given back
 	}
-	// With its pages in place, a lack of memory is an error now and not a fault later.
-	if err = unix.Madvise(a.memory, unix.MADV_POPULATE_WRITE); err == nil && a.peer.hasAnnex.Load() == 0 {
+	// With its pages in place, a lack of memory is an error now and not a fault later. That needs Linux 5.14.
+	if err = unix.Madvise(a.memory, unix.MADV_POPULATE_WRITE); errors.Is(err, unix.EINVAL) {
+		err = nil
+	}
+	if err == nil && a.peer.hasAnnex.Load() == 0 {
 		err = a.pass(a.fd)
 	}
 	if err != nil {
@@ -113,8 +113,9 @@ func (a *annex) tick() {
 	if a.peer.hasAnnex.Load() != 0 {
 		a.closeFile()
 	}
-	unread := int32(a.needed-cursorOf(a.peer.consumed.Load()).slots) > 0
-	if a.used || unread {
+	// The peer is never more than a ring behind, so any other distance means that it has passed the slot.
+	ahead := a.needed - cursorOf(a.peer.consumed.Load()).slots
+	if a.used || 0 < ahead && ahead <= slotCount {
 		a.used = false
 		a.timer.Reset(idleTick)
 		return

@@ -16,11 +16,11 @@ import (
 func (r rogue) untilAnnexed() {
 	r.Helper()
 	sizes, got := []int{maxPayload, 8, minAnnexed, minAnnexed - 1, 5000}, make([]byte, maxPayload)
-	for annexed, seed := 0, 0; annexed < 3*annexSize; seed++ {
+	for through, seed := 0, 0; through < 3*annexSize; seed++ {
 		for _, size := range sizes {
 			r.send(tt.Frame(tt.FrameEager, 0, 1, tt.Pattern(size, seed)...))
-			if r.link.out[1].bytes != nil {
-				annexed += size
+			if r.link.out[annexed].bytes != nil {
+				through += size
 			}
 		}
 		for _, size := range sizes {
@@ -80,5 +80,23 @@ func TestAnnexKeepsUnreadFrames(t *testing.T) {
 	peer.consumed.Store(r.written.word())
 	if r.annex.tick(); r.annex.open {
 		t.Error("the annex stays open after its frames were read")
+	}
+}
+
+// The peer has not mapped it yet, and has read the region's last frames without saying so.
+func TestAnnexThatWasNeverUsedCloses(t *testing.T) {
+	own, peer := new(region), new(region)
+	var r ring
+	r.init(own, peer, func() {}, func(int) error { return nil })
+	defer r.unmapAnnexes() //nolint:errcheck // the test is over
+	for r.annex.memory == nil {
+		peer.consumed.Store(r.written.word())
+		if sent, err := r.Send(link.Header{}, make([]byte, 1000)); !sent {
+			t.Fatal(err)
+		}
+	}
+	r.annex.timer.Stop()
+	if r.annex.tick(); r.annex.open {
+		t.Error("the annex stays open")
 	}
 }

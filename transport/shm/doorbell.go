@@ -28,7 +28,7 @@ func (r *ring) Nudge() {
 
 // Arm implements link.Link.
 func (r *ring) Arm() {
-	if r.published != r.read && r.in[1].bytes != nil {
+	if r.published != r.read && r.in[annexed].bytes != nil {
 		r.publish() // the peer keeps its annex's pages until it knows that they were read
 	}
 	r.arming = r.arming&^(nextArming-1) + nextArming | wantsFrames

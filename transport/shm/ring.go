@@ -32,6 +32,16 @@ type area struct {
 	offset uint32
 }
 
+type areaID uint32
+
+const (
+	inRegion areaID = iota
+	annexed
+)
+
+// areaOf takes the low bits of a stamp.
+func areaOf(length uint32) areaID { return areaID(length / inAnnex & 1) }
+
 // place returns where the next payload of n bytes begins and its padding ends, and how
 // much of the area it uses up. It never wraps.
 func (a *area) place(n uint32) (start, end, used uint32) {
@@ -81,7 +91,7 @@ type ring struct {
 
 func (r *ring) init(own, peer *region, doorbell func(), passAnnex func(fd int) error) {
 	r.own, r.peer, r.doorbell = own, peer, doorbell
-	r.out[0].bytes, r.in[0].bytes, r.annex.peer, r.annex.pass = own.data[:], peer.data[:], peer, passAnnex
+	r.out[inRegion].bytes, r.in[inRegion].bytes, r.annex.peer, r.annex.pass = own.data[:], peer.data[:], peer, passAnnex
 	r.written, r.freed, r.read, r.published = firstCursor, firstCursor, firstCursor, firstCursor
 	r.readAtSend = firstCursor.slots
 }
@@ -106,14 +116,29 @@ func (r *ring) Send(h link.Header, payload []byte) (sent bool, err error) {
 	return true, nil
 }
 
+// sendLong keeps a conversation to the region, which is large enough for that and closer at hand.
 func (r *ring) sendLong(h link.Header, payload []byte) (sent bool, err error) {
-	a, length, conversing := &r.out[0], len(payload), r.read.slots != r.readAtSend
-	if length >= minAnnexed && !conversing {
-		defer r.annex.leave(&r.written)
-		if r.out[1].bytes = r.annex.enter(length); r.out[1].bytes != nil {
-			a, length = &r.out[1], length|inAnnex
-		}
+	if len(payload) < minAnnexed || r.conversing() {
+		return r.sendThrough(inRegion, h, payload)
 	}
+	a := &r.annex
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if r.out[annexed].bytes = a.usable(); r.out[annexed].bytes == nil {
+		if sent, err = r.sendThrough(inRegion, h, payload); sent {
+			a.missed(len(payload))
+		}
+	} else if sent, err = r.sendThrough(annexed, h, payload); sent {
+		a.used, a.needed = true, r.written.slots
+	}
+	return sent, err
+}
+
+// conversing reports whether a frame has been read since the last was sent.
+func (r *ring) conversing() bool { return r.read.slots != r.readAtSend }
+
+func (r *ring) sendThrough(where areaID, h link.Header, payload []byte) (sent bool, err error) {
+	a, conversing := &r.out[where], r.conversing()
 	start, end, used := a.place(uint32(len(payload)))
 	if !r.fits(used, len(a.bytes)) {
 		if ok, err := r.findRoom(used, len(a.bytes)); !ok {
@@ -123,8 +148,7 @@ func (r *ring) sendLong(h link.Header, payload []byte) (sent bool, err error) {
 	defer safecopy.End(safecopy.Begin(), &err)
 	cpu.CopyToShared(a.bytes[start:end], payload)
 	a.offset, r.written.bytes = end, r.written.bytes+used
-	r.commit(&r.own.slots[r.written.slots%slotCount], h, length)
-
+	r.commit(&r.own.slots[r.written.slots%slotCount], h, len(payload)|int(where)*inAnnex)
 	r.prefetch(a, uint32(len(payload)), conversing)
 	return true, nil
 }
@@ -195,12 +219,12 @@ func (r *ring) Peek() (*link.Frame, error) {
 		return nil, nil
 	}
 	r.peeked = uint32(stamp) & (1<<stampLengthBits - 1)
-	if r.peeked&inAnnex != 0 && r.in[1].bytes == nil {
+	if r.peeked&inAnnex != 0 && r.in[annexed].bytes == nil {
 		theirs := r.peerAnnex.Load()
 		if theirs == nil {
 			return nil, link.Violation("a frame in an annex that it never passed")
 		}
-		r.in[1].bytes = theirs[:]
+		r.in[annexed].bytes = theirs[:]
 	}
 	if length := r.peeked &^ inAnnex; length > maxPayload {
 		return nil, link.Violation("a frame of %d bytes", length)
@@ -221,7 +245,7 @@ func (r *ring) Catch(h link.Header, dst []byte, polls int, held *lock.Mutex) int
 		r.poll(s, polls, held)
 	}
 	length := s.stamp.Load() ^ stampOf(r.read.slots, h, 0) // huge unless number, kind and ticket are as wanted
-	if length&^inAnnex > uint64(min(len(dst), maxPayload)) || s.word != h.Word || length&inAnnex != 0 && r.in[1].bytes == nil {
+	if length&^inAnnex > uint64(min(len(dst), maxPayload)) || s.word != h.Word || length&inAnnex != 0 && r.in[annexed].bytes == nil {
 		return -1
 	}
 	n := copy(dst, r.payload(s, uint32(length)))
@@ -247,7 +271,7 @@ func (r *ring) payload(s *slot, length uint32) []byte {
 	if length <= inlineSize {
 		return s.inline[:length]
 	}
-	a, n := &r.in[length/inAnnex&1], length&^inAnnex
+	a, n := &r.in[areaOf(length)], length&^inAnnex
 	start, _, _ := a.place(n)
 	return a.bytes[start:][:n]
 }
@@ -259,7 +283,7 @@ func (r *ring) Advance() { r.advance(r.peeked) }
 // without room always has a batch outstanding.
 func (r *ring) advance(length uint32) {
 	if r.read.slots++; length > inlineSize {
-		a := &r.in[length/inAnnex&1]
+		a := &r.in[areaOf(length)]
 		_, end, used := a.place(length &^ inAnnex)
 		a.offset, r.read.bytes = end, r.read.bytes+used
 	}

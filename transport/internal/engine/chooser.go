@@ -22,10 +22,10 @@ type chooser struct {
 	inFlight int
 
 	// The contest.
-	cycles   int        // begun; first the direct ones
-	best     [2]float64 // nanoseconds for a byte: direct, relayed
-	messages int        // of the contest
-	cycle    cycle      // under way
+	round int        // which of its cycles is under way, from 1; first the direct ones
+	best  [2]float64 // nanoseconds for a byte: direct, relayed
+	total int        // of its messages
+	cycle cycle      // under way
 }
 
 type cycle struct {
@@ -66,8 +66,8 @@ func (c *chooser) choose(clock wait.Scheduler) (relay bool) {
 	if c.rest <= 0 && (c.inFlight == 0 || c.cycle.messages >= maxCycle) {
 		c.nextCycle(clock.Now())
 	}
-	if c.cycles > 0 {
-		return c.cycles > cyclesPerWay
+	if c.round > 0 {
+		return c.round > cyclesPerWay
 	}
 	return c.relay
 }
@@ -81,31 +81,31 @@ func (c *chooser) offered() {
 func (c *chooser) finished(clock wait.Scheduler, bytes int) {
 	c.cycle.messages++
 	c.cycle.bytes += bytes
-	if c.inFlight--; c.inFlight == 0 && c.cycles > 0 {
+	if c.inFlight--; c.inFlight == 0 && c.round > 0 {
 		c.cycle.drained = clock.Now()
 	}
 }
 
 // retire ends all contests.
-func (c *chooser) retire() { c.relay, c.cycles, c.rest = false, 0, math.MaxInt }
+func (c *chooser) retire() { c.relay, c.round, c.rest = false, 0, math.MaxInt }
 
 func (c *chooser) nextCycle(now time.Duration) {
 	switch {
-	case c.cycles == 0:
-		c.best, c.messages = [2]float64{math.Inf(1), math.Inf(1)}, 0
+	case c.round == 0:
+		c.best, c.total = [2]float64{math.Inf(1), math.Inf(1)}, 0
 	case c.cycle.bytes == 0:
-		c.cycles-- // nothing was delivered, so it is repeated
+		c.round-- // nothing was delivered, so it is repeated
 	default:
 		took := now - c.cycle.began
 		if c.inFlight == 0 {
 			took = min(took, (1+maxPause)*(c.cycle.drained-c.cycle.began))
 		}
-		best := &c.best[bit(c.cycles > cyclesPerWay)]
+		best := &c.best[bit(c.round > cyclesPerWay)]
 		*best = min(*best, float64(took+1)/float64(c.cycle.bytes))
-		c.messages += c.cycle.messages
+		c.total += c.cycle.messages
 	}
 	c.cycle = cycle{began: now}
-	if c.cycles++; c.cycles > 2*cyclesPerWay {
+	if c.round++; c.round > 2*cyclesPerWay {
 		c.judge()
 	}
 }
@@ -114,5 +114,5 @@ func (c *chooser) judge() {
 	direct, relayed := c.best[0], c.best[1]*relayHandicap
 	// A narrow result may be noise, and even a clear one must not stand for long.
 	loss := min(max(max(direct, relayed)/min(direct, relayed)-1, 0.2), 3)
-	c.relay, c.cycles, c.rest = relayed < direct, 0, int(float64(c.messages)/2*loss/contestCost)
+	c.relay, c.round, c.rest = relayed < direct, 0, int(float64(c.total)/2*loss/contestCost)
 }

@@ -3,7 +3,6 @@ package engine
 import (
 	"errors"
 	"io"
-	"time"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/list"
@@ -25,7 +24,7 @@ type receive struct {
 	invited        bool   // it is asked only once
 	target         []byte // the descriptor of the invitation
 
-	quietSince time.Duration // of a relay; 0 while its frames keep coming
+	relay relayWait
 }
 
 // want tells a receive from the two kinds of probe.
@@ -67,7 +66,7 @@ const (
 	invites
 	senderStopped // it has pushed, failed to, or withdrawn
 	pulls
-	relays
+	gotRelay
 	ended
 	receiveEvents
 )
@@ -78,7 +77,7 @@ var receiveMoves = [...][receiveEvents]receiveState{
 	receivePosted: {gotMessage: receiveMatched, ended: receiveIdle},
 	receiveMatched: {
 		claims: receiveClaimed, streamBusy: receiveGated, bindingSlow: receiveBinding,
-		fetches: receiveFetching, invites: receiveInviting, pulls: receivePulling, relays: receiveRelayed, ended: receiveIdle,
+		fetches: receiveFetching, invites: receiveInviting, pulls: receivePulling, gotRelay: receiveRelayed, ended: receiveIdle,
 	},
 	receiveClaimed:  {ended: receiveIdle},
 	receiveGated:    {resumes: receiveMatched, ended: receiveIdle},
@@ -162,7 +161,7 @@ func (r *receive) take(m *message) {
 		if m.offer.Path == link.Pipelined || m.offer.Path == link.Staged {
 			r.indirect = errSenderChose
 		}
-		if m.relaying && r.payload.plain() && !m.withdrawn && !r.conn.life.ended() && r.conn.receiver.forbid&link.Pipelined == 0 {
+		if r.mayTakeRelay() {
 			r.awaitRelay()
 			return
 		}
@@ -254,15 +253,12 @@ func (r *receive) fetch() {
 	if r.status.Fallback = route.Fallback; r.payload.offset == 0 { // else a relay has begun it
 		r.status.Path = route.Path
 	}
-	if r.message.flags == withRelay {
-		c.transfers.MoveToFront(&r.copying) // it has waited its turn
-	}
 }
 
 func (r *receive) transferred(err error) {
 	if r.state == receiveRelayed {
-		r.fetchEnd = r.payload.offset
-		r.conn.receiver.halt(r.message)
+		r.takeOver()
+		return
 	}
 	r.fetched, r.indirect = r.fetchEnd, err
 	r.resume(fetchEnded)
@@ -327,7 +323,12 @@ func (r *receive) onData(offset uint64, data []byte) error {
 	if r.state == receiveRelayed {
 		r.status.Path = link.Pipelined
 	}
-	if err := p.write(data, r.status.Len); err != nil || p.offset == r.status.Len {
+	switch err := p.write(data, r.status.Len); {
+	case err == nil && p.offset < r.status.Len:
+	// All of a relay can lie in the link while its send is cancelled, and a fetch would have failed then.
+	case err == nil && r.state == receiveRelayed && r.conn.lane.Withdrawn(r.message.ticket):
+		r.end(withdrawn, ErrWithdrawn)
+	default:
 		r.end(delivered, err)
 	}
 	return nil

@@ -18,7 +18,6 @@ type receiver struct {
 	offers  []*message // the peer's, by ticket, until the answer has left
 	spares  spare.Stack[*request]
 
-	relayed    bool // a data frame has come since a relay was last polled
 	senderAway bool // a relay has stalled, and no data frame has come since
 }
 
@@ -120,7 +119,7 @@ func (in *receiver) unanswered(t link.Ticket) *message {
 // onFollowUp handles what the sender says after an offer.
 func (in *receiver) onFollowUp(f *link.Frame) error {
 	if f.Kind == kindData {
-		in.relayed, in.senderAway = true, false
+		in.senderAway = false
 	}
 	m := in.unanswered(f.Ticket)
 	switch {

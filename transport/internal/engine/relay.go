@@ -23,41 +23,61 @@ func (out *sender) mayRelay() bool {
 	return !out.relays.Empty() && out.queue.Empty() && out.conn.watch.HasWaiters()
 }
 
-// A relay is a receive as a link.Transfer. It stands in line with the others, and
-// finishes when the sender's frames are no longer worth waiting for.
-type relay receive
+// A relayWait is the link.Transfer of a receive that takes relayed frames. It stands in
+// line with the others, and finishes when the frames are no longer worth waiting for.
+type relayWait struct {
+	receive *receive
+	seen    int // the bytes that had come at the last good poll
+	// patience runs down while nothing comes, and each byte brings a nanosecond of it back.
+	patience time.Duration
+	lastLook time.Duration // 0 while frames keep coming
+}
 
-const (
-	// A receiver waits for the next frame for relayGrace, and for about a
-	// sixteenth of the time that fetching the rest would take.
-	relayGrace              = 4 * time.Microsecond
-	bytesPerGraceNanosecond = 64
-)
+// graceFor is the most patience that there is with some bytes to come: a few
+// frames' time, and about a sixteenth of what fetching them would take.
+func graceFor(bytes int) time.Duration { return 4*time.Microsecond + time.Duration(bytes/64) }
 
-func (r *relay) Poll() (link.Progress, error) {
-	c, in := r.conn, &r.conn.receiver
-	if in.senderAway || r.cancelled != nil || r.message.withdrawn || c.watch.Contended() {
+func (r *receive) awaitRelay() {
+	r.move(gotRelay)
+	r.relay = relayWait{receive: r, patience: graceFor(r.status.Len)}
+	r.transfer = &r.relay
+	r.conn.transfers.Push(&r.copying)
+}
+
+func (w *relayWait) Poll() (link.Progress, error) {
+	r, c := w.receive, w.receive.conn
+	if c.receiver.senderAway || r.cancelled != nil || r.message.withdrawn || c.watch.Contended() {
 		return link.Finished, nil
 	}
-	if in.relayed {
-		in.relayed, r.quietSince = false, 0
+	if got := r.payload.offset; got-w.seen >= c.pieceOf(r.status.Len) {
+		w.patience = min(w.patience+time.Duration(got-w.seen), graceFor(r.status.Len-got))
+		w.seen, w.lastLook = got, 0
 		return link.Working, nil
 	}
 	now := c.process.Now()
-	if r.quietSince == 0 {
-		r.quietSince = now
+	if w.lastLook != 0 {
+		w.patience -= now - w.lastLook
 	}
-	if now-r.quietSince < relayGrace+time.Duration((r.status.Len-r.payload.offset)/bytesPerGraceNanosecond) {
+	if w.lastLook = now; w.patience > 0 {
 		return link.Working, nil
 	}
-	in.senderAway = true
+	c.receiver.senderAway = true
 	return link.Finished, nil
 }
 
-func (r *receive) awaitRelay() {
-	r.move(relays)
-	r.transfer, r.quietSince = (*relay)(r), 0
-	r.conn.transfers.Push(&r.copying)
+// takeOver fetches what a relay has left, ahead of the transfers that stood behind it.
+func (r *receive) takeOver() {
+	r.fetched = r.payload.offset
+	r.conn.receiver.halt(r.message)
+	if r.resume(fetchEnded); r.transfer != nil {
+		r.conn.transfers.MoveToFront(&r.copying)
+	}
+}
+
+// mayTakeRelay reports whether r can wait for the frames of a message that it has just taken.
+func (r *receive) mayTakeRelay() bool {
+	c, m := r.conn, r.message
+	return m.relaying && !m.withdrawn && r.payload.plain() && c.lane != nil && !c.life.ended() && c.receiver.forbid&link.Pipelined == 0
 }
 
 // halt tells the sender, once, to stop relaying m.

@@ -120,3 +120,40 @@ func TestNoRelayWherePipelinedIsForbidden(t *testing.T) {
 		t.Error("a relay is offered")
 	}
 }
+
+func TestWithdrawnRelayIsNotDelivered(t *testing.T) {
+	r := newRelayRig(t, transport.Config{})
+	recv := r.StartRecv(r.conn, 1, make([]byte, large))
+	r.link.change(func() { r.link.withdrawn = true })
+	r.link.feed(offerFrom(withRelay, transport.PathMapped), piece(0), piece(1), piece(2))
+	r.Fails(recv, transport.ErrWithdrawn)
+}
+
+func TestFramesWithoutBytesKeepNoRelayAlive(t *testing.T) {
+	r := newRelayRig(t, transport.Config{})
+	recv := r.StartRecv(r.conn, 1, make([]byte, large))
+	r.link.feed(offerFrom(withRelay, transport.PathMapped))
+	r.Eventually(func() error {
+		r.link.feed(tt.Frame(tt.FrameData, 0, 0))
+		if _, done, _ := recv.Test(); !done {
+			return errors.New("the receive still waits for the relay")
+		}
+		return nil
+	})
+	r.Wait(recv)
+}
+
+func TestHaltedRelaysAreFetchedInOrder(t *testing.T) {
+	r := newRelayRig(t, transport.Config{})
+	for ticket := range link.Ticket(2) {
+		offer, data := offerFrom(withRelay, transport.PathMapped), piece(0)
+		offer.Ticket, data.Ticket = ticket, ticket
+		r.link.feed(offer, data)
+	}
+	r.isActive(r.StartRecv(r.conn, 2, nil)) // which reads the frames
+	first, second := r.StartRecv(r.conn, 1, make([]byte, large)), r.StartRecv(r.conn, 1, make([]byte, large))
+	if _, done, _ := first.Test(); !done {
+		t.Error("the first step has not fetched the first message")
+	}
+	r.Wait(second)
+}

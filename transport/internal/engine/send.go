@@ -209,7 +209,8 @@ func (s *send) respond(f *link.Frame) error {
 		return s.onPull(f.Word)
 	case f.Kind == kindHalt && may[gotHalt] != 0 && s.relayed:
 		s.move(gotHalt)
-		return s.payload.end()
+		s.payload.offset = 0 // for a pull
+		return nil
 	}
 	return link.Violation("a frame of kind %d for ticket %d, out of turn", f.Kind, f.Ticket)
 }
@@ -241,7 +242,7 @@ func (s *send) onAnswer(word uint64) error {
 		err = ErrRefused
 	}
 	taken := a.path
-	if s.relayed && s.state <= sendRelaying && a.path == link.Pipelined && a.outcome == delivered {
+	if pulled := s.state == sendStreaming || s.state == sendStreamed; s.relayed && !pulled && a.path == link.Pipelined && a.outcome == delivered {
 		s.status.Path, taken = a.path, 0 // which says nothing against the direct path
 	} else if a.path != 0 && a.path != s.status.Path {
 		s.status.Path, s.status.Fallback = a.path, cmp.Or(s.status.Fallback, errReceiverChose)

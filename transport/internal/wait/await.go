@@ -119,7 +119,9 @@ func (w *Watch) pause(s *spinner, r *Waiter) {
 	if s.idle > nudgeAfter {
 		w.nudge(r)
 	}
-	if first := !s.paused; first && w.recent.yields > 0 || (!r.Reply || s.spinners < s.processors) && s.mayAsk() {
+	trusted := !s.paused && w.recent.yields > 0
+	yieldsAnyway := r.Reply && s.spinners >= s.processors
+	if trusted || !yieldsAnyway && s.takeTurnToAsk() {
 		s.paused = true
 		w.yieldToWoken(r)
 		return

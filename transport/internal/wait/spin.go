@@ -90,7 +90,7 @@ func (s *spinner) again(worked bool, patience time.Duration) bool {
 	}
 	s.idle, s.spinners, s.mayYield = s.now-s.lastWork, p.spinners.Load(), s.insists || int64(s.now) >= p.noYieldUntil.Load()
 	// While every processor spins, the runtime does not poll the network.
-	if !s.mayYield || !s.insists && s.spinners >= s.processors && p.asleep.Load() > 0 {
+	if !s.mayYield || s.spinners >= s.processors && p.asleep.Load() > 0 {
 		patience = min(patience, yieldAfter+8*s.lap())
 	}
 	return s.idle <= patience
@@ -121,8 +121,8 @@ func (s *spinner) mustYieldCore() bool {
 
 func (s *spinner) mustGiveWay() bool { return s.spinners >= s.processors || s.mustYieldCore() }
 
-// mayAsk reports whether it is time to ask the runtime for runnable goroutines, and for this spinner to do it.
-func (s *spinner) mayAsk() bool {
+// takeTurnToAsk reports whether it is time to ask the runtime for runnable goroutines, and for this spinner to do it.
+func (s *spinner) takeTurnToAsk() bool {
 	last := s.process.lastAsked.Load()
 	return s.now-time.Duration(last) >= askEvery && s.process.lastAsked.CompareAndSwap(last, int64(s.now))
 }
