@@ -106,6 +106,11 @@ func (w *Watch) isOutnumbered(s *spinner, r *Waiter) bool {
 	case w.worker.Busy():
 		return false
 	case r.Reply && !r.OnPeer:
+		if s.outnumbered() {
+			// Polling in vain holds up the other connections, but only a poll can find that the replies have become prompt.
+			w.recent.lateReplies++
+			w.recent.contended = w.recent.lateReplies%2 == 0
+		}
 		return s.outnumbered()
 	case s.crowded():
 		w.recent.contended = true
@@ -212,7 +217,8 @@ type history struct {
 	// wait gives way at once.
 	contended bool
 	// longWaits counts the waits in a row that outlasted all patience by far. Each halves the next one's.
-	longWaits uint8
+	longWaits   uint8
+	lateReplies uint8 // that were left to the poller
 	// yields is how many more waits begin by giving way to a goroutine, of the trust that was last given.
 	yields, trust uint8
 }
