@@ -30,11 +30,10 @@ func StartAll(requests []Request) error {
 // If ctx ends first, WaitAll returns only ctx's error, and some requests are still active.
 func WaitAll(ctx context.Context, requests []Request) (failure error) {
 	for i := range requests {
-		r := &requests[i].r
-		if r.Catch() >= 0 {
+		if _, ok := requests[i].r.Receipt(); ok {
 			continue
 		}
-		switch _, err := r.Wait(ctx); {
+		switch _, err := requests[i].Wait(ctx); {
 		case err == nil:
 		case errors.Is(err, ctx.Err()):
 			return err

@@ -55,7 +55,11 @@ func (r Request) Test() (status Status, done bool, err error) {
 // stays the same until the next Start. If ctx ends first, only the waiting ends:
 // the request stays active, and the buffer is not the caller's yet.
 func (r Request) Wait(ctx context.Context) (status Status, err error) {
-	if length := r.r.Catch(); length >= 0 {
+	length, ok := r.r.Receipt()
+	if !ok {
+		length, ok = r.r.Catch()
+	}
+	if ok {
 		status.Tag, status.Len, status.Path = Tag(r.r.Tag()), length, PathEager
 		return status, nil
 	}

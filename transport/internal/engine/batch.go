@@ -11,23 +11,27 @@ func (b *Batch) Start(h *Request) error {
 	if r == nil {
 		return ErrFreed
 	}
-	if r.conn != b.conn {
+	if r.conn == b.conn && r.generation == h.generation && !r.active() {
+		if out := &b.conn.sender; r.sends() && out.addToBundle(r) || len(out.bundled) == 0 && r.machine.startAtOnce() {
+			return nil
+		}
+	}
+	return b.startAfresh(h)
+}
+
+// startAfresh is Start for a request that cannot follow the last one directly.
+func (b *Batch) startAfresh(h *Request) error {
+	switch c := h.request.conn; {
+	case c != b.conn:
 		b.End()
-		b.conn = r.conn
-		b.conn.mu.Lock()
+		b.conn = c
+		c.mu.Lock()
+	case len(c.sender.bundled) > 0:
+		c.sender.sendBundle()
+	default:
+		return h.request.start(h.generation)
 	}
-	out, idle := &b.conn.sender, r.generation == h.generation && !r.active()
-	if idle && r.sends() && out.addToBundle(r) {
-		return nil
-	}
-	if len(out.bundled) > 0 {
-		out.sendBundle()
-		return b.Start(h)
-	}
-	if idle && r.machine.startAtOnce() {
-		return nil
-	}
-	return r.start(h.generation)
+	return b.Start(h)
 }
 
 // End must follow the last Start.

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"math"
+
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
@@ -87,9 +89,12 @@ func (in *receiver) unpack(tag Tag, data []byte) (rest []byte) {
 	var fault error
 	defer safecopy.End(safecopy.Begin(), &fault)
 	line := &in.match.queue(tag).posted
-	for rest = data; len(rest) > 0; {
+	if rest = data; int64(len(data))*cost(1) > in.account.left || in.conn.cfg.MaxMessageBytes < math.MaxUint8 {
+		return rest // each message has to be held against the limits
+	}
+	for len(rest) > 0 {
 		r, length := line.First(), int(rest[0])
-		if r == nil || !r.takesFrames() || length >= len(rest) || int64(length) > in.roomIn(r.payload.Host) {
+		if r == nil || !r.takesFrames() || length >= len(rest) || length > len(r.payload.Host) {
 			break
 		}
 		copy(r.payload.Host, rest[1:1+length])

@@ -178,25 +178,25 @@ func (h Request) lock() bool {
 // Tag is the request's tag.
 func (h Request) Tag() Tag { return h.tag }
 
-// Catch is the short way of Wait. It returns the length of the eager message
-// that the request has moved or moves in a moment, and otherwise -1.
-func (h Request) Catch() int {
+// Receipt returns the length of the eager message that the request has moved, if it has. It takes no lock.
+func (h *Request) Receipt() (length int, ok bool) {
+	if h.request == nil {
+		return 0, false
+	}
+	word := atomic.LoadUint64(&h.request.receipt) ^ receiptPrefix(h.generation)
+	return int(word), word>>receiptLengthBits == 0
+}
+
+// Catch is Receipt for a receive whose message may come in a moment. The two are the short way of Wait.
+func (h Request) Catch() (length int, ok bool) {
+	if h.request == nil || h.request.sends() || !h.lock() {
+		return 0, false
+	}
 	r := h.request
-	if r == nil {
-		return -1
-	}
-	length := atomic.LoadUint64(&r.receipt) ^ receiptPrefix(h.generation)
-	if length>>receiptLengthBits != 0 {
-		if receive, ok := r.machine.(*receive); ok && h.lock() {
-			r.conn.receiver.catchPosted(receive)
-			length = r.receipt ^ receiptPrefix(h.generation)
-			r.conn.mu.Unlock()
-		}
-		if length>>receiptLengthBits != 0 {
-			return -1
-		}
-	}
-	return int(length)
+	r.conn.receiver.catchPosted(r.machine.(*receive))
+	length, ok = h.Receipt()
+	r.conn.mu.Unlock()
+	return length, ok
 }
 
 // Test is transport.Request.Test.

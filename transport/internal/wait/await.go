@@ -28,7 +28,14 @@ func (r *Waiter) Pending() bool { return r.turn&1 != 0 }
 
 // End wakes those who wait for a pending r.
 func (r *Waiter) End() {
-	for r.turn++; !r.sleepers.Empty(); {
+	if r.turn++; !r.sleepers.Empty() {
+		r.wakeAll()
+	}
+}
+
+//go:noinline
+func (r *Waiter) wakeAll() {
+	for !r.sleepers.Empty() {
 		r.sleepers.First().wake()
 	}
 }
