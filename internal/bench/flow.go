@@ -56,10 +56,26 @@ func (f *flow) run(ctx context.Context) error {
 	if f.mode == Batch {
 		return f.batch(ctx)
 	}
+	if f.mode == Persistent && f.count == 1 && f.parts[0].bytes != nil {
+		return f.startAndWait(ctx)
+	}
 	if err := f.startEach(); err != nil {
 		return err
 	}
 	return f.waitEach(ctx)
+}
+
+// startAndWait is to a persistent request what oneByOne is to a blocking call: no more of the runner stands around it.
+func (f *flow) startAndWait(ctx context.Context) error {
+	f.compose(0)
+	if err := f.requests[0].Start(); err != nil {
+		return err
+	}
+	status, err := f.requests[0].Wait(ctx)
+	if err == nil && (status.Len != f.size || f.touch) {
+		err = f.inspect(0, status.Len)
+	}
+	return err
 }
 
 func (f *flow) batch(ctx context.Context) error {
