@@ -194,6 +194,9 @@ func (w *Watch) park(ctx context.Context, r *Waiter) {
 		s.ofWatch.Owner, s.ofWaiter.Owner = s, s
 	}
 	done := ctx.Done()
+	if w.polled.Load() && w.link != nil {
+		done = w.own.doneOf(ctx)
+	}
 	s.waiter = r
 	w.sleepers.Push(&s.ofWatch)
 	r.sleepers.Push(&s.ofWaiter)

@@ -60,6 +60,7 @@ type Watch struct {
 	sleepers      list.List[sleeper] // oldest first
 	spareSleepers spare.Stack[*sleeper]
 	recent        history
+	own           ownContext
 }
 
 // Start starts the connection's goroutine.
@@ -70,7 +71,10 @@ func (w *Watch) Start(p *Process, mu *lock.Mutex, worker Worker, l link.Link) {
 }
 
 // Stop ends all use of the link. The timer goes on while a step needs it.
-func (w *Watch) Stop() { w.link = nil }
+func (w *Watch) Stop() {
+	w.link = nil
+	w.own.release()
+}
 
 // Leave ends every call that may have made work or has waited.
 func (w *Watch) Leave() {
