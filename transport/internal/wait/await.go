@@ -132,7 +132,7 @@ func (w *Watch) pause(s *spinner, r *Waiter) {
 		w.nudge(r)
 	}
 	trusted := !s.paused && w.recent.yields > 0
-	yieldsAnyway := r.Reply && s.spinners >= s.processors
+	yieldsAnyway := r.Reply && s.spinners >= s.processors || w.recent.longWaits == maxLongWaits // or parks at once
 	if trusted || !yieldsAnyway && s.takeTurnToAsk() {
 		s.paused = true
 		w.yieldToWoken(r)
