@@ -7,7 +7,8 @@ import "time"
 type Config struct {
 	// Forbid is a set of paths, such as PathPipelined|PathStaged, that no message
 	// of the connection may take, in either direction. One that would have to
-	// fails with ErrForbidden. PathEager cannot be forbidden.
+	// fails with ErrForbidden. PathEager cannot be forbidden. Without PathPipelined,
+	// large messages always take their direct path, also where that is the slower one.
 	Forbid Path
 
 	// MaxMessageBytes is the largest message that the peer may send. A larger

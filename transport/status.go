@@ -20,7 +20,8 @@ const (
 	PathMapped Path = link.Mapped
 	// PathCrossMemory is one copy by the kernel, with process_vm_readv.
 	PathCrossMemory Path = link.CrossMemory
-	// PathPipelined copies a large message through the connection in pieces. It is a slow path.
+	// PathPipelined copies a large message through the connection in pieces. With a
+	// Status.Fallback it is a slow path; without one, the connection has measured it to be faster.
 	PathPipelined Path = link.Pipelined
 	// PathRDMARead has the network card read the sender's buffer.
 	PathRDMARead Path = link.RDMARead

@@ -13,6 +13,9 @@
 //	                                                where that is denied, PathPipelined
 //	GPU memory, into GPU memory                     transport.PathDeviceIPC
 //
+// While the sender of a large host message waits, it may also copy the message through
+// the ring, if the connection has measured that to be faster. That is PathPipelined too.
+//
 // On the mapped path the peer can read the whole chunk or file, not only the
 // message. That suits processes of one user; [Config.CopyOnly] is for the rest.
 package shm
