@@ -24,14 +24,14 @@
 // # Parts
 //
 //	conn.go, step.go, close.go   the phase, the lock, and routing frames
-//	request.go, calls.go, batch.go  what the user holds, and the calls on it
+//	request.go, calls.go         what the user holds, and the calls on it
 //	send.go, sender.go           one send's state machine; what all sends share
 //	receive.go, receiver.go      the same for receives
 //	match.go, message.go         posted receives and unexpected messages
 //	transfer.go                  the copies that the lane runs
 //	payload.go, bind.go          a request's memory; preparing it for the lane
 //	relay.go, chooser.go         frames beside a direct path; measuring when they win
-//	bundle.go                    several small messages of a batch in one frame
+//	batch.go, bundle.go          StartAll; several of its small messages in one frame
 //	catch.go                     the short way for a small message that is expected
 //	credit.go, wire.go           flow control; the frames
 //	invariants.go                what holds whenever the lock is free
