@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"context"
+
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/link"
 )
@@ -96,12 +98,25 @@ func (c *Conn) releaseAside(b link.Binding) {
 		return
 	}
 	c.life.outside++
+	if c.life.releases++; c.life.releases == 1 {
+		c.life.releasing.Begin()
+	}
 	c.process.Go(func() {
 		b.Release()
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.backInside()
+		if c.life.releases--; c.life.releases == 0 {
+			c.life.releasing.End()
+		}
 	})
+}
+
+// awaitReleases lets Close leave no registration of the program's memory behind.
+func (c *Conn) awaitReleases() {
+	if c.life.releasing.Pending() {
+		_ = c.watch.Await(context.Background(), &c.life.releasing)
+	}
 }
 
 // refresh gives a request that is not active a binding that can be trusted, or a

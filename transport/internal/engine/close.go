@@ -33,7 +33,9 @@ type life struct {
 	// closedHere says that Close was called, which also drops the messages that have arrived.
 	closedHere bool
 	closing    wait.Waiter
-	outside    int // goroutines that use the lane without the lock
+	outside    int         // goroutines that use the lane without the lock
+	releases   int         // those of them that releaseAside has started
+	releasing  wait.Waiter // pending while there are any
 }
 
 func (l *life) ended() bool { return l.phase >= stopped }
@@ -42,6 +44,7 @@ func (l *life) ended() bool { return l.phase >= stopped }
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	defer c.leave()
+	defer c.awaitReleases()
 	if c.life.closedHere {
 		// Whoever returns from Close may free the buffers, so wait for the first.
 		c.awaitEnd(context.Background())

@@ -80,6 +80,7 @@ func FuzzExchange(f *testing.F) {
 	f.Add(true, []byte{stepLink, 1, 0, 0, stepRecv, 1, 1, 0, stepOffer, 0, 1, 0, stepFrame, tt.FramePushed, 0, 0, stepLink, 0, 0, 0})
 	f.Add(true, []byte{stepSend, 1, 0, 0, stepFrame, tt.FrameInvite, 0, 1, stepCancel, 0, 0, 0, stepStart, 0, 0, 0})
 	f.Add(false, []byte{stepRecv, 1, 1, 0, stepOffer, 0, 1, 130, stepData, 0, 0, 0, stepCancel, 0, 0, 0, stepData, 0, 1, 0})
+	f.Add(false, []byte{stepSend, 1, 0, 0, stepCancel, 0, 0, 0, stepFrame, tt.FrameAnswer, 0, 128 + 3})
 	// The peer uses up its credit, and then overdraws it with a frame that a Recv waits for.
 	f.Add(false, []byte{stepEager, 250, 0, 0, stepEager, 250, 0, 0, stepEager, 250, 0, 0, stepEager, 250, 1, 255, stepCall, 1, 1, 0})
 	for _, script := range caughtScripts {
