@@ -20,7 +20,10 @@ type flow struct {
 	parts    []part
 	bufs     []transport.Buf
 	requests []transport.Request // one for each part; nil if the flow makes blocking calls
-	paths    pathTally           // of the first, and of those that were not eager, for which counting costs too little to show
+	paths    pathTally
+	// eager says that the first message was, and so all are. Their statuses are then dropped, as the peers
+	// drop theirs: copying one takes a Go caller a twentieth of such a message's time.
+	eager bool
 }
 
 // prepare gives f its messages, in memory. The caller must free f, also after an error.
@@ -71,9 +74,12 @@ func (f *flow) startAndWait(ctx context.Context) error {
 	if err := f.requests[0].Start(); err != nil {
 		return err
 	}
-	status, err := f.requests[0].Wait(ctx)
-	if err == nil && (status.Len != f.size || f.touch) {
-		err = f.inspect(0, status.Len)
+	if !f.eager {
+		return f.waitAndCount(ctx, 0)
+	}
+	_, err := f.requests[0].Wait(ctx)
+	if err == nil && f.touch {
+		err = f.inspect(0, f.size)
 	}
 	return err
 }
@@ -132,16 +138,23 @@ func (f *flow) startEach() (err error) {
 
 func (f *flow) waitEach(ctx context.Context) (err error) {
 	for i := 0; i < f.count && err == nil; i++ {
-		var status transport.Status
-		if status, err = f.requests[i].Wait(ctx); status.Path != transport.PathEager || len(f.paths) == 0 {
-			f.paths.add(status)
-		}
-		if err == nil && (status.Len != f.size || f.touch) {
-			err = f.inspect(i, status.Len)
+		if !f.eager {
+			err = f.waitAndCount(ctx, i)
+		} else if _, err = f.requests[i].Wait(ctx); err == nil && f.touch {
+			err = f.inspect(i, f.size)
 		}
 		if f.mode == Plain {
 			f.requests[i].Free()
 		}
+	}
+	return err
+}
+
+func (f *flow) waitAndCount(ctx context.Context, i int) error {
+	status, err := f.requests[i].Wait(ctx)
+	f.paths.add(status)
+	if f.eager = status.Path == transport.PathEager; err == nil && (status.Len != f.size || f.touch) {
+		err = f.inspect(i, status.Len)
 	}
 	return err
 }

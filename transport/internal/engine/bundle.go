@@ -41,14 +41,15 @@ func (out *sender) sendBundle() {
 		return
 	}
 	price := int64(out.bundleSize-len(sends)) + int64(len(sends))*messageOverhead
-	if len(sends) > 1 && out.mayGoAtOnce(price) && out.trySendBundle() {
+	bundled := len(sends) > 1 && out.mayGoAtOnce(price) && out.trySendBundle()
+	if bundled {
 		out.credit -= price
-		for _, r := range sends {
+	}
+	for _, r := range sends {
+		if bundled || out.sendAtOnce(r.tag, r.payload.Host) {
 			r.setReceipt(len(r.payload.Host))
 			r.waiter.End()
-		}
-	} else {
-		for _, r := range sends {
+		} else {
 			r.machine.start()
 		}
 	}
