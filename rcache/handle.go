@@ -70,9 +70,12 @@ func (h *Handle[K]) Stale() bool {
 	if e == nil {
 		return true
 	}
-	if !e.memory.trusted() && e.anchor != nil && !c.check(e) {
-		return true
-	}
+	return !e.memory.trusted() && e.anchor != nil && !c.check(e) || h.ended()
+}
+
+// ended reports whether the cache knows already that h is stale.
+func (h *Handle[K]) ended() bool {
+	c, e := h.cache, h.entry
 	if e.holds.IsOpen() {
 		return false
 	}

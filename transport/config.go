@@ -18,8 +18,7 @@ type Config struct {
 	// MaxUnexpectedBytes is how much may arrive ahead of its receives without the
 	// sender waiting, which it does from about 1.25 times that. An eager message
 	// counts as its length plus 256 bytes, and a large one, which stays with its
-	// sender, as 428. The default is 4 MiB. The sender also waits while 1,024 large
-	// messages are unreceived.
+	// sender, as 428. The default is 4 MiB.
 	MaxUnexpectedBytes int64
 
 	// MaxHandshakes bounds the connections that a listener has taken and Accept
@@ -36,4 +35,18 @@ type Config struct {
 	// never reports. It is called from many goroutines, and must not call the
 	// listener's Close.
 	OnReject func(error)
+
+	// MaxLargeMessages is how many large messages the peer can have sent and this side not
+	// received, before the peer waits. The default is 1,024, and the most is 16,384.
+	MaxLargeMessages int
+
+	// MaxConns bounds a listener's connections. One counts from its handshake until it is closed, or has
+	// ended without messages. Beyond it Dial fails at once, with ErrLimit. The default is no bound, or with
+	// MaxTotalUnexpectedBytes 1,024, or as many as that has room for.
+	MaxConns int
+
+	// MaxTotalUnexpectedBytes bounds what all of a listener's connections together hold and have not
+	// received. Each of the MaxConns has an equal share, of at least 32 KiB, which lowers its
+	// MaxUnexpectedBytes to a little over half of that. The default is no bound.
+	MaxTotalUnexpectedBytes int64
 }

@@ -34,6 +34,19 @@ func (c *Conn) Recv(ctx context.Context, tag Tag, b []byte) (n int, err error) {
 	return c.engine().Recv(ctx, engine.Tag(tag), b)
 }
 
+// Abandon drops the next message with the tag, whether it is here or still to come, so that a reply
+// that nobody waits for any more holds up nothing. Its send succeeds. Call it after a receive has
+// timed out, with a tag that is not used again. A connection remembers the last 65,536 that have not come.
+func (c *Conn) Abandon(tag Tag) { c.engine().Abandon(engine.Tag(tag)) }
+
+// Done returns a channel that is closed when the connection has ended, at either
+// end and for whatever reason. Messages that had arrived can still be received.
+func (c *Conn) Done() <-chan struct{} { return c.engine().Done() }
+
+// Err is nil until Done is closed. From then on it is [ErrClosed], [ErrPeerClosed], or an error that matches
+// [ErrPeerLost] or [ErrProtocol], and stays the same.
+func (c *Conn) Err() error { return c.engine().Err() }
+
 // EagerLimit is the size of the largest host message whose Send does not wait
 // for a receive. Two peers that both send before they receive must stay within
 // it, and within Config.MaxUnexpectedBytes in all.
@@ -54,7 +67,7 @@ func (c *Conn) Peer() Peer { return Peer(c.engine().Peer()) }
 // Close ends the connection. Messages whose sends have completed still reach
 // the peer, which then gets io.EOF; Close reports an error if the peer did not
 // take them within Config.CloseTimeout, but not if it has gone. Calls and requests that are under way
-// end with ErrClosed. A second Close returns nil.
+// end with ErrClosed, and windows are revoked. A second Close returns nil.
 func (c *Conn) Close() error { return c.engine().Close() }
 
 // Listener accepts connections. Handshakes run in the background, so a slow or

@@ -41,10 +41,17 @@ var (
 	ErrFault = safecopy.ErrFault
 	// ErrStale says that a request's buffer is known to have been unmapped or freed.
 	ErrStale = engine.ErrStale
+	// ErrRevoked is what a read or write gets for a window that was revoked, or for an id that never existed.
+	ErrRevoked = engine.ErrRevoked
+	// ErrLimit says that a request needs more than a limit allows, which the error names. It is also matched,
+	// beside the context's error, when a context ends while a limit is holding the connection's messages back.
+	ErrLimit = engine.ErrLimit
 )
 
-// Errors that report a mistake in the use of a Request or a Message.
+// Errors that report a mistake of the caller's.
 var (
+	// ErrInvalid is from a bad Buf, extent or other argument, or from a use of a window that it does not allow.
+	ErrInvalid = engine.ErrInvalid
 	// ErrActive is from starting a request that has not completed.
 	ErrActive = engine.ErrActive
 	// ErrInactive is from waiting for a request that was never started.

@@ -6,8 +6,8 @@ import (
 	"github.com/pinpool/pinpool/transport/internal/engine"
 )
 
-// Request is a send or a receive that runs while the caller does something
-// else, and can be started again once it has completed. Free it when done.
+// Request is a send, a receive, or a read or write of a window. It runs while the caller
+// does something else, and can be started again once it has completed. Free it when done.
 //
 // It is a small handle: its copies are the same request, any goroutine may use
 // them, and making one allocates nothing in the steady state.

@@ -25,6 +25,8 @@ const (
 	PathPipelined Path = link.Pipelined
 	// PathRDMARead has the network card read the sender's buffer.
 	PathRDMARead Path = link.RDMARead
+	// PathRDMAWrite has the network card write into the peer's window.
+	PathRDMAWrite Path = link.RDMAWrite
 	// PathDeviceIPC is one copy between the GPU memory of two processes.
 	PathDeviceIPC Path = link.DeviceIPC
 	// PathStaged is PathPipelined with GPU memory at an end, through pinned host memory. It is a slow path.
@@ -38,7 +40,7 @@ type Status struct {
 	Len  int
 	Path Path
 	// Pushed says that the sender wrote some or all of the message into the
-	// receive buffer itself, as shm.Config.AllowPush lets it.
+	// receive buffer or the window itself, as the other end's AllowPush lets it.
 	Pushed bool
 	// Fallback says why the message did not take the usual path for its kind
 	// of memory. It is nil if it did. It is an explanation, not a failure.

@@ -38,6 +38,7 @@ enum {
 	PV_QP_DEST_QPN = 1 << 20,
 
 	PV_WR_SEND = 2,
+	PV_WR_RDMA_WRITE = 0,
 	PV_WR_RDMA_READ = 4,
 };
 

@@ -36,6 +36,7 @@ type QueueConfig struct {
 	Port            int
 	Sends, Receives int
 	MaxInline       int // a wish; Queue.MaxInline has the outcome
+	PeerWrites      bool
 }
 
 // Route says how a Queue reaches its peer.

@@ -34,18 +34,19 @@ func (Domain) RegisterDMABuf(_ int, _ uint64, _, _ uintptr, _ access.Flags) (MR,
 
 func (MR) Deregister() error { return errNoCgo }
 
-func (*Queue) Number() uint32                              { return 0 }
-func (*Queue) MaxInline() int                              { return 0 }
-func (*Queue) Connect(Route) error                         { return errNoCgo }
-func (*Queue) Send(uint64, Local, SendFlags) error         { return errNoCgo }
-func (*Queue) Read(uint64, Local, Remote, SendFlags) error { return errNoCgo }
-func (*Queue) Receive(uint64, Local, []uint16) error       { return errNoCgo }
-func (*Queue) Poll([]Completion) ([]Completion, error)     { return nil, errNoCgo }
-func (*Queue) Arm(Trigger) error                           { return errNoCgo }
-func (*Queue) Sleep() error                                { return errNoCgo }
-func (*Queue) Interrupt()                                  {}
-func (*Queue) Halt() error                                 { return errNoCgo }
-func (*Queue) Close() error                                { return errNoCgo }
+func (*Queue) Number() uint32                               { return 0 }
+func (*Queue) MaxInline() int                               { return 0 }
+func (*Queue) Connect(Route) error                          { return errNoCgo }
+func (*Queue) Send(uint64, Local, SendFlags) error          { return errNoCgo }
+func (*Queue) Read(uint64, Local, Remote, SendFlags) error  { return errNoCgo }
+func (*Queue) Write(uint64, Local, Remote, SendFlags) error { return errNoCgo }
+func (*Queue) Receive(uint64, Local, []uint16) error        { return errNoCgo }
+func (*Queue) Poll([]Completion) ([]Completion, error)      { return nil, errNoCgo }
+func (*Queue) Arm(Trigger) error                            { return errNoCgo }
+func (*Queue) Sleep() error                                 { return errNoCgo }
+func (*Queue) Interrupt()                                   {}
+func (*Queue) Halt() error                                  { return errNoCgo }
+func (*Queue) Close() error                                 { return errNoCgo }
 
 // CloseOnFork has nothing to do in a program without the C library.
 func CloseOnFork(uintptr) (undo func()) { return func() {} }

@@ -36,7 +36,7 @@ const (
 )
 
 // Queue is a reliably connected queue pair with its own completion queue. The
-// peer may read through it, and never write. Only Sleep and Interrupt may be
+// peer may read through it, and write if it was made so. Only Sleep and Interrupt may be
 // called at the same time as other methods, and only they and Close after Halt.
 type Queue struct {
 	c      *C.struct_pv_queue
@@ -52,11 +52,11 @@ func (d Domain) NewQueue(cfg QueueConfig) (*Queue, error) {
 	if err := check("ibv_create_qp", result); err != nil {
 		return nil, err
 	}
-	err := q.modify(&C.struct_pv_qp_attr{
-		qp_state:        C.PV_QPS_INIT,
-		port_num:        C.uint8_t(cfg.Port),
-		qp_access_flags: C.PV_ACCESS_REMOTE_READ,
-	}, C.PV_QP_PKEY_INDEX|C.PV_QP_PORT|C.PV_QP_ACCESS_FLAGS)
+	attr := C.struct_pv_qp_attr{qp_state: C.PV_QPS_INIT, port_num: C.uint8_t(cfg.Port), qp_access_flags: C.PV_ACCESS_REMOTE_READ}
+	if cfg.PeerWrites {
+		attr.qp_access_flags |= C.PV_ACCESS_REMOTE_WRITE
+	}
+	err := q.modify(&attr, C.PV_QP_PKEY_INDEX|C.PV_QP_PORT|C.PV_QP_ACCESS_FLAGS)
 	if err == nil {
 		err = q.openEvents()
 	}
@@ -144,6 +144,12 @@ func (q *Queue) Send(id uint64, from Local, flags SendFlags) error {
 func (q *Queue) Read(id uint64, to Local, from Remote, flags SendFlags) error {
 	return check("ibv_post_send", C.pv_post(q.c.qp, C.uint64_t(id), C.PV_WR_RDMA_READ, C.uint32_t(flags), to.sge(),
 		C.uint64_t(from.Addr), C.uint32_t(from.Key)))
+}
+
+// Write posts an RDMA write.
+func (q *Queue) Write(id uint64, from Local, to Remote, flags SendFlags) error {
+	return check("ibv_post_send", C.pv_post(q.c.qp, C.uint64_t(id), C.PV_WR_RDMA_WRITE, C.uint32_t(flags), from.sge(),
+		C.uint64_t(to.Addr), C.uint32_t(to.Key)))
 }
 
 // Receive posts slots of an array whose slot 0 is first. The id of each is its

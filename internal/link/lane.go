@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/scatter"
 	"github.com/pinpool/pinpool/rcache"
 )
 
@@ -14,8 +15,9 @@ import (
 // An error from a Lane, a Binding or a Transfer is no failure, unless it is
 // [Fatal]. It is the reason, shown to the user, why a message travels as frames.
 type Lane interface {
-	// Bind prepares b for the peer to read (access.RemoteRead), or to be written
-	// (access.LocalWrite). Any goroutine calls it, without the connection's lock.
+	// Bind prepares b for the peer's transfers (access.RemoteRead, access.RemoteWrite or both), or for this
+	// side's (access.LocalWrite to read into it, access.ReadOnly to write from it).
+	// Any goroutine calls it, without the connection's lock.
 	// With the effort Quick it may be under the lock. It does not wrap ErrSlow or
 	// access.ErrUnmapped, since unwrapping a remembered refusal would allocate for each message.
 	Bind(b Buffer, rights access.Flags, effort Effort) (Binding, error)
@@ -27,6 +29,19 @@ type Lane interface {
 	// have finished. A lane that must fetch the flag does so as the last step
 	// of a transfer, and remembers the answer.
 	Withdrawn(t Ticket) bool
+}
+
+// Lender is a Lane that can show the peer's memory in place.
+type Lender interface {
+	// Borrow returns the bytes of an offer, which stay mapped until the Loan is
+	// returned, whatever the peer does. It uses up a wake-up as a transfer may.
+	Borrow(o Offer) ([]byte, Loan, error)
+}
+
+// Loan keeps borrowed bytes mapped.
+type Loan interface {
+	// Return needs no lock, and may follow the link's Close.
+	Return()
 }
 
 // Effort says how long Bind may take.
@@ -41,16 +56,29 @@ const (
 // ErrSlow says that a buffer cannot be bound with the effort Quick.
 var ErrSlow = errors.New("transport: the buffer is not bound yet")
 
-// Buffer is a stretch of host memory, or of device memory if Device.Backend is set.
+// QuickParts is the most parts of a list that are bound with the effort Quick.
+const QuickParts = 64
+
+// Buffer is a stretch of host memory, or of device memory if Device.Backend is set, or a List.
 type Buffer struct {
 	Host   []byte
 	Device Span
+	// List has host memory in more than one piece. Its binding must not use it in Finish or Release.
+	List *scatter.List
 }
 
 // OnDevice reports whether b is device memory.
 func (b *Buffer) OnDevice() bool { return b.Device.Backend != nil }
 
-// Range is where b lies.
+// Shape is that of b's list, or nil.
+func (b *Buffer) Shape() *scatter.Shape {
+	if b.List == nil {
+		return nil
+	}
+	return &b.List.Shape
+}
+
+// Range is where b lies, unless it is a list.
 func (b *Buffer) Range() rcache.Range {
 	if b.OnDevice() {
 		return b.Device.Region.Range
@@ -58,7 +86,7 @@ func (b *Buffer) Range() rcache.Range {
 	return rcache.RangeOf(b.Host)
 }
 
-// MaxDescriptor is the most that Describe and Invite may append.
+// MaxDescriptor is the most that Describe and Invite may append, except for a list.
 const MaxDescriptor = 160
 
 // Binding is a buffer that a Lane has prepared. The peer is told of it for one
@@ -66,11 +94,11 @@ const MaxDescriptor = 160
 type Binding interface {
 	// Check says whether the binding can serve another message.
 	Check() Freshness
-	// Describe appends to dst what the peer needs to read the buffer, which it
+	// Describe appends to dst what the peer needs to use the buffer, which it
 	// may do until Finish. A route of Pipelined asks for frames this time.
 	Describe(dst []byte) ([]byte, Route)
 	// Invite lets the peer write an offered message from an offset on, until
-	// Finish, and appends to dst where to. With o.Len it declines.
+	// Finish, and appends to dst where to. With o.Len it declines. Lists are not invited.
 	Invite(dst []byte, o Offer) (target []byte, from int)
 	// Finish ends a description or an invitation. taken is the path that the
 	// peer chose in the end, or 0 if it never said.
@@ -80,6 +108,13 @@ type Binding interface {
 	// Release frees the binding, after its last Finish and the end of its
 	// transfers. It may be called without the connection's lock.
 	Release()
+}
+
+// ListBinding is the Binding of a list.
+type ListBinding interface {
+	Binding
+	// Keys has, for each part, what the peer's lane needs beside its address and the last descriptor.
+	Keys() []uint32
 }
 
 // Freshness is what has become of a buffer since it was bound.
@@ -103,22 +138,52 @@ func FreshnessOf[K any](h *rcache.Handle[K], b []byte) Freshness {
 	return Outdated
 }
 
-// Offer is the announcement of a large message. It comes from the peer.
+// FreshnessOfAll is Check for a binding that holds h for parts.
+func FreshnessOfAll[K any](h *rcache.Handles[K], parts [][]byte) Freshness {
+	if !h.Stale() {
+		return Fresh
+	}
+	stale := make([]bool, len(h.All()))
+	for i := range stale {
+		stale[i] = h.All()[i].Stale()
+	}
+	for part, b := range parts {
+		if i := h.Index(part); i >= 0 && stale[i] && h.All()[i].Unmapped(b) {
+			return Unmapped
+		}
+	}
+	return Outdated
+}
+
+// Offer is the announcement of a large message or a window. It comes from the peer.
 type Offer struct {
 	Len        int
 	Path       Path // the route of the sender's Describe; a binding may be offered any
 	Descriptor []byte
+	List       *scatter.Remote // or nil for a single piece
+}
+
+// Shape is that of o's list, or nil.
+func (o *Offer) Shape() *scatter.Shape {
+	if o.List == nil {
+		return nil
+	}
+	return &o.List.Shape
 }
 
 // Copy moves the bytes from Offset up to End of a message, at least one, between a
 // bound buffer that holds it and the peer's.
 type Copy struct {
 	Offset, End int
-	// Write says that they go to the peer, whose Invite made the descriptor.
-	// Otherwise they come from it, and Remote is its offer. It must be checked,
-	// and is valid until the transfer ends.
-	Write  bool
+	// Write says that they go to the peer. Otherwise they come from it.
+	Write bool
+	// Remote is the peer's offer, invitation or window. Its descriptor and keys
+	// must be checked. It is valid until the transfer ends, and so is Extents.
 	Remote Offer
+	// Extents is what the message consists of, if Remote is a window. They lie within it.
+	Extents []scatter.Extent
+	// Ticket is for Lane.Withdrawn to be asked about afterwards.
+	Ticket Ticket
 }
 
 // Transfer is a copy that has been started. It always runs to its end, unless

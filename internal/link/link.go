@@ -90,15 +90,18 @@ type Frame struct {
 	Payload []byte
 }
 
-// Ticket names a large message from its offer until the receiver's answer.
-// It is below [Tickets], and each direction has its own.
+// Ticket names a large message from its offer until the receiver's answer, or a window until
+// the peer has let go of it. It is below [Tickets], and each direction has its own.
 type Ticket uint16
 
 const (
-	// Tickets is how many large messages one side can have offered at once.
-	Tickets = 1024
-	// MinPayload is the least that a link's frames must be able to carry.
-	MinPayload = 1024
+	// MaxOffers is the most large messages that one side can have offered at once. They have the lowest tickets.
+	MaxOffers = 1 << 14
+	// Tickets has room for twice as many windows.
+	Tickets = 3 * MaxOffers
+	// MinPayload and MaxPayload bound what a link's frames are able to carry.
+	MinPayload = 1 << 10
+	MaxPayload = 16 << 10
 )
 
 // Peer says who is at the other end of a link.

@@ -17,11 +17,12 @@ const (
 	RDMARead
 	DeviceIPC
 	Staged
+	RDMAWrite
 
 	AllPaths Path = 1<<iota - 1
 )
 
-var pathNames = [...]string{"eager", "mapped", "cross-memory", "pipelined", "rdma-read", "device-ipc", "staged"}
+var pathNames = [...]string{"eager", "mapped", "cross-memory", "pipelined", "rdma-read", "device-ipc", "staged", "rdma-write"}
 
 // Single reports whether p is exactly one known path.
 func (p Path) Single() bool { return p != 0 && p&(p-1) == 0 && p&^AllPaths == 0 }

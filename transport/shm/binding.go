@@ -37,6 +37,7 @@ func parseDescriptor(b []byte) (descriptor, error) {
 type binding struct {
 	link   *shmLink
 	bytes  []byte
+	rights access.Flags
 	handle rcache.Handle[place]
 	held   bool // handle is not empty
 	place  place
@@ -49,16 +50,16 @@ func (l *shmLink) bindHost(bytes []byte, rights access.Flags, effort link.Effort
 	if !ok {
 		b = &binding{link: l}
 	}
-	b.bytes = bytes
-	// The peer reaches a receive buffer only by pushing. The heap is never shared,
-	// and an entry would keep the object alive.
-	if rights.Writes() && !l.allowPush || goheap.Contains(bytes) {
+	b.bytes, b.rights = bytes, rights
+	// The peer reaches a receive buffer only by pushing, and never the source of a write. The heap is
+	// never shared, and an entry would keep the object alive.
+	if rights == access.LocalWrite && !l.allowPush || rights == access.ReadOnly || goheap.Contains(bytes) {
 		return b, nil
 	}
 	var err error
 	// A miss pins nothing, and takes less time than handing a receive to another goroutine would.
 	if effort == link.Full || rights.Writes() {
-		b.handle, err = l.files.cache.Acquire(bytes, rights&access.LocalWrite)
+		b.handle, err = l.files.cache.Acquire(bytes, rights.Normalize()&access.LocalWrite)
 	} else if b.handle, ok = l.files.cache.TryAcquire(bytes, access.ReadOnly); !ok {
 		err = link.ErrSlow
 	}
@@ -71,6 +72,9 @@ func (l *shmLink) bindHost(bytes []byte, rights access.Flags, effort link.Effort
 	case errors.Is(err, access.ErrUnmapped):
 		b.Release()
 		return nil, access.ErrUnmapped
+	case rights.Remote() != 0 && errors.Is(err, rcache.ErrRefused): // the peer's kernel would be refused too
+		b.Release()
+		return nil, err
 	default:
 		b.place.unshared = fmt.Errorf("shm: finding the buffer's file: %w", err)
 	}
@@ -101,28 +105,35 @@ func (b *binding) share(writable bool) (d descriptor, err error) {
 		d.segment = withheld
 		return d, nil
 	}
-	offset := b.place.bias + int64(d.addr)
-	if offset+int64(len(b.bytes)) > file.size {
+	if !b.place.holds(b.bytes) {
 		return d, errBeyondFile
 	}
 	if b.export, err = b.link.exports.acquire(exportKey{file, writable}); err == nil {
-		d.segment, d.offset = b.export.id, uint64(offset)
+		d.segment, d.offset = b.export.id, uint64(b.place.bias+int64(d.addr))
 	}
 	return d, err
 }
 
 func (b *binding) Describe(dst []byte) ([]byte, link.Route) {
-	d, unshared := b.share(false)
-	switch unreadable := b.link.unreadable; {
-	case d.segment != 0:
-		return d.append(dst), link.Route{Path: link.Mapped}
-	case unreadable == nil:
-		return d.append(dst), link.Route{Path: link.CrossMemory, Fallback: unshared}
-	case unshared == nil:
-		return dst, link.Route{Path: link.Pipelined, Fallback: unreadable}
-	default:
-		return dst, link.Route{Path: link.Pipelined, Fallback: errors.Join(unshared, unreadable)}
+	d, unshared := b.share(b.rights.Writes() && b.place.pushable())
+	route := b.link.routeFor(d.segment != 0, unshared)
+	if route.Path != link.Pipelined {
+		dst = d.append(dst)
 	}
+	return dst, route
+}
+
+// routeFor is the route of a buffer that the peer has been given all files of, or not.
+func (l *shmLink) routeFor(shared bool, unshared error) link.Route {
+	switch {
+	case shared:
+		return link.Route{Path: link.Mapped}
+	case l.unreadable == nil:
+		return link.Route{Path: link.CrossMemory, Fallback: unshared}
+	case unshared == nil:
+		return link.Route{Path: link.Pipelined, Fallback: l.unreadable}
+	}
+	return link.Route{Path: link.Pipelined, Fallback: errors.Join(unshared, l.unreadable)}
 }
 
 // minPush is the size from which halving the copy repays two more frames.
@@ -134,7 +145,7 @@ func (b *binding) Invite(dst []byte, o link.Offer) ([]byte, int) {
 		return dst, o.Len
 	}
 	d := descriptor{addr: goheap.Address(b.bytes)}
-	if file := b.place.file; file != nil && file.pushable && b.place.writable && l.forbid&link.Mapped == 0 {
+	if b.place.pushable() && l.forbid&link.Mapped == 0 {
 		d, _ = b.share(true) // without a segment, the address may still serve
 	}
 	if d.segment == 0 && (l.unreadable != nil || l.forbid&link.CrossMemory != 0) {

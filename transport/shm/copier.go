@@ -36,6 +36,9 @@ var (
 // Start copies through a mapping if it can, and else by the kernel.
 func (b *binding) Start(cp link.Copy) (link.Transfer, link.Route, error) {
 	l, route := b.link, link.Route{Path: link.CrossMemory}
+	if cp.Extents != nil || cp.Remote.List != nil {
+		return l.startListCopy(link.Buffer{Host: b.bytes}, &cp)
+	}
 	if !cp.Write && cp.Remote.Path&hostPaths == 0 {
 		return nil, route, errOfferOnDevice
 	}
@@ -51,19 +54,28 @@ func (b *binding) Start(cp link.Copy) (link.Transfer, link.Route, error) {
 			return c, link.Route{Path: link.Mapped}, nil
 		}
 	}
-	switch {
 	// A receiver hears that its segment has failed only through a push that fails.
-	case route.Fallback != nil && (cp.Write || link.Fatal(route.Fallback)):
-		err = route.Fallback
-	case l.forbid&link.CrossMemory != 0:
-		err = errors.Join(route.Fallback, errCrossMemoryForbidden)
-	case l.memory.denied != nil:
-		err = errors.Join(route.Fallback, l.memory.denied)
-	default:
-		return c, route, nil
+	if err = route.Fallback; err == nil || !cp.Write {
+		err = l.mayCrossMemory(route.Fallback)
 	}
-	c.stop()
-	return nil, route, err
+	if err != nil {
+		c.stop()
+		return nil, route, err
+	}
+	return c, route, nil
+}
+
+// mayCrossMemory says why the kernel cannot make a copy, if it cannot. unmapped is why a mapping does not.
+func (l *shmLink) mayCrossMemory(unmapped error) error {
+	switch {
+	case unmapped != nil && link.Fatal(unmapped):
+		return unmapped
+	case l.forbid&link.CrossMemory != 0:
+		return errors.Join(unmapped, errCrossMemoryForbidden)
+	case l.memory.denied != nil:
+		return errors.Join(unmapped, l.memory.denied)
+	}
+	return nil
 }
 
 func (l *shmLink) newCopier() *copier {
@@ -78,24 +90,29 @@ func (l *shmLink) newCopier() *copier {
 
 // useSegment makes c copy through the segment of d, or says why it cannot.
 func (c *copier) useSegment(d descriptor, cp link.Copy) error {
-	if c.link.forbid&link.Mapped != 0 {
-		return errMappedForbidden
-	}
-	s, err := c.link.findSegment(d.segment)
+	s, err := c.link.mappedSegment(d.segment)
 	if err != nil {
 		return err
 	}
-	switch size := uint64(s.size); {
-	case s.err != nil:
-		err = s.err
-	case d.offset > size || uint64(cp.End) > size-d.offset || cp.Write && !s.writable:
-		err = link.Violation("a buffer of %d bytes at %d, which its segment of %d does not allow", cp.End, d.offset, size)
-	default:
-		c.segment, c.mapped = s, s.memory[d.offset:][cp.Offset:]
-		return nil
+	if !s.has(d.offset, cp.End) || cp.Write && !s.writable {
+		c.link.imports.release(s)
+		return s.outOfRange(d.offset, cp.End)
 	}
-	c.link.imports.release(s)
-	return err
+	c.segment, c.mapped = s, s.memory[d.offset:][cp.Offset:]
+	return nil
+}
+
+// mappedSegment returns a segment that the caller releases, or says why it cannot be used.
+func (l *shmLink) mappedSegment(id segmentID) (*segment, error) {
+	if l.forbid&link.Mapped != 0 {
+		return nil, errMappedForbidden
+	}
+	s, err := l.findSegment(id)
+	if err == nil && s.err != nil {
+		l.imports.release(s)
+		return nil, s.err
+	}
+	return s, err
 }
 
 var errPeerGone = errors.New("shm: the peer went away before its shared memory arrived")
@@ -129,7 +146,7 @@ func (c *copier) Poll() (link.Progress, error) {
 	return link.Finished, err
 }
 
-func (c *copier) step(own []byte) (err error) {
+func (c *copier) step(own []byte) error {
 	if c.segment != nil {
 		theirs := c.mapped[:len(own)]
 		c.mapped = c.mapped[len(own):]
@@ -138,16 +155,9 @@ func (c *copier) step(own []byte) (err error) {
 		}
 		return safecopy.CopyLarge(own, theirs, c.length)
 	}
-	if c.writing {
-		err = c.link.memory.write(c.addr, own)
-	} else {
-		err = c.link.memory.read(own, c.addr)
-	}
+	c.link.memory.add(own, c.addr)
 	c.addr += uintptr(len(own))
-	if err != nil {
-		return fmt.Errorf("shm: copying between the processes: %w", err)
-	}
-	return nil
+	return c.link.memory.flush(c.writing)
 }
 
 func (c *copier) stop() {

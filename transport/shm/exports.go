@@ -15,9 +15,9 @@ type export struct {
 	id  segmentID
 	key exportKey
 	// The rest is guarded by exports.mu.
-	users int // messages under way
-	// failed says that the peer could not map it. That may pass, so it is passed anew once it has no users.
-	failed bool
+	users int // messages under way, and windows
+	// replaced says that it is no longer in exports.passed, and is retired with its last user.
+	replaced bool
 }
 
 type exportKey struct {
@@ -29,26 +29,32 @@ type exportKey struct {
 type exports struct {
 	socket *socket
 
-	mu     lock.Mutex
-	passed *simplelru.LRU[exportKey, *export]
-	recent *export // the newest in passed, or nil; it spares a run of messages the lookup
-	lastID segmentID
+	mu       lock.Mutex
+	passed   *simplelru.LRU[exportKey, *export]
+	recent   *export // the newest in passed, or nil; it spares a run of messages the lookup
+	lastID   segmentID
+	replaced int
 }
 
 func newExports(s *socket) *exports {
 	ex := &exports{socket: s}
 	// The only error is for a size below 1.
 	ex.passed, _ = simplelru.NewLRU(maxSegments, func(_ exportKey, e *export) {
-		ex.recent = nil
-		s.post(wire.AppendUint64([]byte{packetRetire}, uint64(e.id)))
+		ex.recent, e.replaced = nil, true
+		ex.replaced++
+		ex.retireIfUnused(e)
 	})
 	return ex
 }
 
-var (
-	errAllSegmentsBusy = errors.New("too many different files have messages under way")
-	errPeerCannotMap   = errors.New("shm: the peer could not map the buffer's file just now; its Status.Fallback says why")
-)
+func (ex *exports) retireIfUnused(e *export) {
+	if e.replaced && e.users == 0 {
+		ex.replaced--
+		ex.socket.post(wire.AppendUint64([]byte{packetRetire}, uint64(e.id)))
+	}
+}
+
+var errAllSegmentsBusy = errors.New("too many different files have messages under way")
 
 // acquire passes a file to the peer unless it has it. It stays there until release.
 func (ex *exports) acquire(key exportKey) (*export, error) {
@@ -61,12 +67,8 @@ func (ex *exports) acquire(key exportKey) (*export, error) {
 		}
 		ex.recent = e
 	}
-	e := ex.recent
-	if e.failed {
-		return nil, errPeerCannotMap
-	}
-	e.users++
-	return e, nil
+	ex.recent.users++
+	return ex.recent, nil
 }
 
 func (ex *exports) find(key exportKey) (*export, error) {
@@ -97,10 +99,10 @@ func (ex *exports) find(key exportKey) (*export, error) {
 
 // makeRoom retires the idle file that was used longest ago, if the peer can take no more.
 func (ex *exports) makeRoom() bool {
-	if ex.passed.Len() < maxSegments {
+	if ex.passed.Len()+ex.replaced < maxSegments {
 		return true
 	}
-	for range maxSegments {
+	for range ex.passed.Len() {
 		key, e, _ := ex.passed.GetOldest()
 		if e.users == 0 {
 			return ex.passed.Remove(key)
@@ -110,11 +112,14 @@ func (ex *exports) makeRoom() bool {
 	return false
 }
 
+// release takes back what acquire gave. If the peer has failed to map it, which may pass, the file is passed anew next time.
 func (ex *exports) release(e *export, failed bool) {
 	ex.mu.Lock()
 	defer ex.mu.Unlock()
-	if e.users, e.failed = e.users-1, e.failed || failed; e.users == 0 && e.failed {
+	if e.users--; failed && !e.replaced {
 		ex.passed.Remove(e.key)
+	} else {
+		ex.retireIfUnused(e)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/mapfile"
 	"github.com/pinpool/pinpool/rcache"
 )
@@ -33,6 +34,14 @@ type place struct {
 	// unshared says why there is no file, if the memory is shared all the same.
 	unshared error
 }
+
+// holds reports whether b, which lies at p, ends within the file.
+func (p *place) holds(b []byte) bool {
+	return p.bias+int64(goheap.Address(b))+int64(len(b)) <= p.file.size
+}
+
+// pushable reports whether a peer can be given the file for writing.
+func (p *place) pushable() bool { return p.file != nil && p.file.pushable && p.writable }
 
 // fileTable finds the file behind a buffer. It is the registrar of a cache that
 // pins nothing: the cache only knows for how long the answer holds.

@@ -38,8 +38,18 @@ type segment struct {
 	memory   []byte // in whole pages of the file's size
 	size     int64
 	writable bool
+	lasting  bool  // reading it can never fault
 	err      error // why it is not mapped
-	users    int   // the table and each running transfer; guarded by imports.mu
+	owner    *imports
+	users    int // the table, each running transfer and each loan; guarded by imports.mu
+}
+
+func (s *segment) has(offset uint64, length int) bool {
+	return offset <= uint64(s.size) && uint64(length) <= uint64(s.size)-offset
+}
+
+func (s *segment) outOfRange(offset uint64, length int) error {
+	return link.Violation("a buffer of %d bytes at %d, which its segment of %d does not allow", length, offset, s.size)
 }
 
 // imports holds the segments of one connection. The peer chooses which to retire,
@@ -60,13 +70,18 @@ func (im *imports) add(id segmentID, size int64, writable bool, p packet) error 
 	case len(im.segments) == maxSegments:
 		return link.Violation("more than %d segments", maxSegments)
 	}
-	s := &segment{size: size, writable: writable, users: 1, err: errNoDescriptors}
+	s := &segment{size: size, writable: writable, owner: im, users: 1, err: errNoDescriptors}
 	if !p.lostFD || p.fd != noFD {
 		// Only a file in memory has seals. Touching any other could block for ever.
-		if _, err := unix.FcntlInt(uintptr(p.fd), unix.F_GET_SEALS, 0); err != nil {
+		seals, err := unix.FcntlInt(uintptr(p.fd), unix.F_GET_SEALS, 0)
+		if err != nil {
 			return link.Violation("a segment that is not shared memory")
 		}
-		s.memory, s.err = im.mapFile(p.fd, size, writable)
+		var file unix.Stat_t
+		if s.err = unix.Fstat(p.fd, &file); s.err == nil {
+			s.memory, s.err = im.mapFile(p.fd, &file, size, writable)
+			s.lasting = neverFaults(p.fd, &file, seals, size)
+		}
 	}
 	if s.err != nil {
 		s.err = fmt.Errorf("shm: mapping the peer's shared memory: %w", s.err)
@@ -78,11 +93,7 @@ func (im *imports) add(id segmentID, size int64, writable bool, p packet) error 
 	return nil
 }
 
-func (im *imports) mapFile(fd int, size int64, writable bool) (memory []byte, err error) {
-	var file unix.Stat_t
-	if err := unix.Fstat(fd, &file); err != nil {
-		return nil, err
-	}
+func (im *imports) mapFile(fd int, file *unix.Stat_t, size int64, writable bool) (memory []byte, err error) {
 	if size > maxMappedBytes-im.bytes {
 		return nil, errImportLimit
 	}

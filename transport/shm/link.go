@@ -10,7 +10,7 @@ import (
 	"github.com/pinpool/pinpool/transport/shm/internal/ipc"
 )
 
-// shmLink implements link.Link, link.Catcher and link.Lane.
+// shmLink implements link.Link, link.Catcher, link.Lane and link.Lender.
 //
 // Lock order: the engine's lock, inbox.mu, then imports.mu, the GPU lane's or socket.mu;
 // the engine's lock, annex.mu, socket.mu;
@@ -39,6 +39,7 @@ type shmLink struct {
 
 	copiers       list.List[copier] // that are running
 	spareCopiers  spare.Stack[*copier]
+	listCopiers   list.List[listCopier]
 	spareBindings spare.Shared[*binding]
 }
 
@@ -61,12 +62,19 @@ func (l *shmLink) Peer() link.Peer { return l.identity }
 
 func (l *shmLink) Sleep() error { return l.inbox.sleep() }
 
-var errCopyOnly = errors.New("shm: the connection is CopyOnly, as one end asked or because the peer is another user")
+var (
+	errCopyOnly = errors.New("shm: the connection is CopyOnly, as one end asked or because the peer is another user")
+	errNoPush   = errors.New("shm: Config.AllowPush is not set")
+)
 
 func (l *shmLink) Bind(b link.Buffer, rights access.Flags, effort link.Effort) (link.Binding, error) {
 	switch {
 	case l.copyOnly:
 		return nil, errCopyOnly
+	case rights&access.RemoteWrite != 0 && !l.allowPush:
+		return nil, errNoPush
+	case b.List != nil:
+		return l.bindList(b.List, rights, effort)
 	case !b.OnDevice():
 		return l.bindHost(b.Host, rights, effort)
 	case effort == link.Quick:
@@ -79,6 +87,9 @@ func (l *shmLink) Stop() {
 	l.gpus.Stop() // first, since a peer that sees the socket close takes its buffers back
 	l.socket.stop()
 	for c := range l.copiers.All {
+		c.stop()
+	}
+	for c := range l.listCopiers.All {
 		c.stop()
 	}
 }

@@ -19,8 +19,8 @@ const (
 
 	slotCount  = 256
 	inlineSize = lineSize - 16
-	maxPayload = 16 << 10
-	// dataSize keeps both regions of a connection below 200 KiB.
+	maxPayload = link.MaxPayload
+	// dataSize keeps both regions of a connection near 200 KiB.
 	dataSize = 5 * maxPayload
 )
 

@@ -38,13 +38,13 @@ import (
 type Config struct {
 	transport.Config
 
-	// AllowPush lets the peer write into this side's posted receive buffers.
-	// Both processes then copy a part of each large host message, and one
+	// AllowPush lets the peer write into this side's posted receive buffers, and directly into its windows
+	// for writing. Both processes then copy a part of each large host message, and one
 	// process issues all copies when both share a GPU. It is fastest with
 	// buffers from a pool made with mpool.Config.AllowPush.
 	//
-	// It trusts the peer with this process's memory. And cancelling a receive,
-	// or closing, waits until the peer has stopped writing or is dead.
+	// It trusts the peer with this process's memory. And cancelling a receive, revoking
+	// such a window or closing waits until the peer has stopped writing or is dead.
 	AllowPush bool
 
 	// CopyOnly sends every message through the ring, in both directions, so that

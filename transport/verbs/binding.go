@@ -15,7 +15,10 @@ import (
 	"github.com/pinpool/pinpool/rcache"
 )
 
-var errReadForbidden = errors.New("verbs: Config.Forbid rules out RDMA reads")
+var (
+	errReadForbidden = errors.New("verbs: Config.Forbid rules out RDMA reads")
+	errNoPush        = errors.New("verbs: the peer may write only into a window, and only with Config.AllowPush")
+)
 
 // binding implements link.Binding. It holds a buffer registered, in segments of
 // stride bytes. There is one, unless the buffer exceeds the device's largest region.
@@ -38,8 +41,13 @@ var spareBindings spare.Pool[binding]
 
 // Bind registers all of a buffer or nothing.
 func (l *queueLink) Bind(buf link.Buffer, rights access.Flags, effort link.Effort) (link.Binding, error) {
-	if l.forbid&link.RDMARead != 0 {
+	switch {
+	case l.forbid&link.RDMARead != 0:
 		return nil, errReadForbidden
+	case rights&access.RemoteWrite != 0 && !l.allowPush:
+		return nil, errNoPush
+	case buf.List != nil:
+		return l.bindList(buf.List, rights, effort)
 	}
 	whole := buf.Range()
 	length := int(whole.Len)
@@ -111,7 +119,16 @@ func (b *binding) Describe(dst []byte) ([]byte, link.Route) {
 	return dst, link.Route{Path: link.RDMARead}
 }
 
-// Invite declines, since no peer may write.
+func (b *binding) Start(c link.Copy) (link.Transfer, link.Route, error) {
+	return b.link.start(b, nil, &c)
+}
+
+// local implements memory.
+func (b *binding) local(_, offset, size int) ibv.Local {
+	return ibv.Local{Addr: b.addr + uintptr(offset), Len: uint32(min(size, b.stride-offset%b.stride)), Key: b.segments[offset/b.stride].lkey}
+}
+
+// Invite declines, since the card does all of the work anyway.
 func (b *binding) Invite(dst []byte, o link.Offer) ([]byte, int) { return dst, o.Len }
 
 func (b *binding) Finish(link.Path) {}

@@ -24,6 +24,10 @@ type Config struct {
 	// and one on loopback accept other users without one.
 	Insecure bool
 
+	// AllowPush gives the peer keys that write into this side's windows for writing, which are otherwise
+	// served through frames. It trusts the peer not to use such a key after it has let go of the window.
+	AllowPush bool
+
 	// Device, if set, is used with its cache, and must stay open until the
 	// listener and all connections are closed. Otherwise the package opens a
 	// device when the first connection needs it, and closes it after the last.

@@ -49,6 +49,7 @@ func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.
 		return nil, err
 	}
 	l := &queueLink{adapter: a, socket: socket, forbid: cfg.Forbid | s.Theirs.Limits.Forbid, flags: new(flagTable)}
+	l.allowPush = cfg.AllowPush && l.forbid&link.RDMAWrite == 0
 	if err = l.allocate(from.port.Number, cfg.QueueDepth); err == nil {
 		err = l.join(ctx, s, from, cfg)
 	}
@@ -69,7 +70,7 @@ func (l *queueLink) allocate(port, depth int) (err error) {
 		return fmt.Errorf("verbs: registering a connection's flags: %w", err)
 	}
 	l.queue, err = l.adapter.newQueue(ibv.QueueConfig{
-		Port: port, Sends: sendQueueDepth, Receives: receives, MaxInline: wantInline,
+		Port: port, Sends: sendQueueDepth, Receives: receives, MaxInline: wantInline, PeerWrites: l.allowPush,
 	})
 	if err != nil {
 		return err

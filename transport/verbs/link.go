@@ -19,7 +19,7 @@ import (
 const pollBatch = 32
 
 // queueLink is a link.Link and link.Lane over one reliably connected queue pair. Its frames
-// are in frames.go, and its reads in reads.go.
+// are in frames.go, and its transfers in transfers.go.
 //
 // The engine's lock guards all that changes after the handshake, but for hungUp,
 // armed and refused, which watch, Sleep and Bind use without it.
@@ -29,7 +29,8 @@ type queueLink struct {
 	unguard func()   // ends ibv.CloseOnFork for the socket
 	queue   *ibv.Queue
 	// forbid is what either end forbids. With RDMARead, all buffers stay unregistered.
-	forbid link.Path
+	forbid    link.Path
+	allowPush bool
 
 	// err ends the link. Only Peek reports it, after the frames that came first.
 	err error
@@ -51,7 +52,7 @@ type queueLink struct {
 	refused     refusal.Memo[refused]
 }
 
-// A flagTable has one bit for each ticket, set while its send is withdrawn.
+// A flagTable has one bit for each ticket, set while its send is withdrawn or its window revoked.
 // Both architectures are little-endian, so the peer can read it as bytes.
 type flagTable [link.Tickets / 32]atomic.Uint32
 

@@ -6,6 +6,7 @@ import (
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/scatter"
 )
 
 func encodeFrame(h frameHeader, payload []byte) []byte {
@@ -52,12 +53,13 @@ func FuzzDescriptor(f *testing.F) {
 		if length > 8*gib || stride <= 0 || segmentCount(length, stride) > maxSegments {
 			return // no such receive buffer is registered
 		}
-		s := read{into: &binding{stride: stride, segments: make([]segment, maxSegments)}, from: d, end: length}
-		for offset := 0; offset < length; offset = s.done {
+		whole := (*scatter.Shape)(nil).Cursor(nil, 0)
+		s := transfer{own: &binding{stride: stride, segments: make([]segment, maxSegments)}, single: d, left: length, ours: whole, theirs: whole}
+		for offset := 0; offset < length; offset = length - s.left {
 			to, from := s.nextPiece(maxReadSize)
 			last := offset + int(to.Len) - 1
 			lastKey, _ := d.key(last)
-			if to.Len == 0 || to.Len > maxReadSize || last >= length || s.done != last+1 ||
+			if to.Len == 0 || to.Len > maxReadSize || last >= length || length-s.left != last+1 ||
 				to.Addr != uintptr(offset) || from != (ibv.Remote{Addr: d.addr + uint64(offset), Key: lastKey}) ||
 				offset/stride != last/stride || offset/d.stride != last/d.stride {
 				t.Fatalf("at %d of %d it reads %+v from %+v", offset, length, to, from)

@@ -59,6 +59,10 @@ func (c *Conn) bindQuickly(r *request) bool {
 		r.unbound = errNoLane
 		return true
 	}
+	if _, isUse := r.machine.(*use); !isUse && r.payload.fineGrained() && c.receiver.forbid&link.Pipelined == 0 {
+		r.unbound = errFineGrained
+		return true
+	}
 	b, err := c.lane.Bind(r.payload.Buffer, r.rights, link.Quick)
 	if err == link.ErrSlow { //nolint:errorlint // see link.Lane
 		return false

@@ -89,12 +89,12 @@ func (in *receiver) onBundle(tag Tag, data []byte) error {
 func (in *receiver) unpack(tag Tag, data []byte) (rest []byte) {
 	var fault error
 	defer safecopy.End(safecopy.Begin(), &fault)
-	line := &in.match.queue(tag).posted
-	if rest = data; int64(len(data))*cost(1) > in.account.left || in.conn.cfg.MaxMessageBytes < math.MaxUint8 {
-		return rest // each message has to be held against the limits
+	q := in.match.queue(tag)
+	if rest = data; int64(len(data))*cost(1) > in.account.left || in.conn.cfg.MaxMessageBytes < math.MaxUint8 || !q.abandoned.Empty() {
+		return rest // each message has to be looked at by itself
 	}
 	for len(rest) > 0 {
-		r, length := line.First(), int(rest[0])
+		r, length := q.posted.First(), int(rest[0])
 		if r == nil || !r.takesFrames() || length >= len(rest) || length > len(r.payload.Host) {
 			break
 		}

@@ -3,8 +3,6 @@ package engine
 import (
 	"context"
 	"sync/atomic"
-
-	"github.com/pinpool/pinpool/internal/link"
 )
 
 // The methods here take the lock. Those with a context touch it first, so that a
@@ -67,8 +65,8 @@ const (
 
 // newRequest takes the lock, also when it fails.
 func (c *Conn) newRequest(d Direction, tag Tag, b Buf) (*request, error) {
-	if b.Device != nil {
-		return c.newDeviceRequest(d, tag, b.Device)
+	if !b.plain() {
+		return c.newOpenedRequest(d, tag, b)
 	}
 	c.mu.Lock()
 	if d == Sending {
@@ -77,9 +75,9 @@ func (c *Conn) newRequest(d Direction, tag Tag, b Buf) (*request, error) {
 	return &c.receiver.newReceive(tag, b.Host).request, nil
 }
 
-func (c *Conn) newDeviceRequest(d Direction, tag Tag, device link.DeviceMemory) (*request, error) {
+func (c *Conn) newOpenedRequest(d Direction, tag Tag, b Buf) (*request, error) {
 	var p payload
-	err := p.open(device)
+	err := p.open(&b)
 	r, _ := c.newRequest(d, tag, Buf{})
 	r.payload = p
 	return r, err
@@ -109,8 +107,8 @@ func (c *Conn) New(d Direction, tag Tag, b Buf) (Request, error) {
 
 // StartSend is transport.Conn.StartSend.
 func (c *Conn) StartSend(tag Tag, b Buf) (Request, error) {
-	if b.Device != nil {
-		return c.begin(c.newDeviceRequest(Sending, tag, b.Device))
+	if !b.plain() {
+		return c.begin(c.newOpenedRequest(Sending, tag, b))
 	}
 	c.mu.Lock()
 	r := c.sender.newSend(tag, b.Host)
@@ -125,8 +123,8 @@ func (c *Conn) StartSend(tag Tag, b Buf) (Request, error) {
 
 // StartRecv is transport.Conn.StartRecv.
 func (c *Conn) StartRecv(tag Tag, b Buf) (Request, error) {
-	if b.Device != nil {
-		return c.begin(c.newDeviceRequest(Receiving, tag, b.Device))
+	if !b.plain() {
+		return c.begin(c.newOpenedRequest(Receiving, tag, b))
 	}
 	c.mu.Lock()
 	r := c.receiver.newReceive(tag, b.Host)
@@ -189,11 +187,14 @@ func (h *Request) Receipt() (length int, ok bool) {
 
 // Catch is Receipt for a receive whose message may come in a moment. The two are the short way of Wait.
 func (h Request) Catch() (length int, ok bool) {
-	if h.request == nil || h.request.sends() || !h.lock() {
+	if h.request == nil {
 		return 0, false
 	}
-	r := h.request
-	r.conn.receiver.catchPosted(r.machine.(*receive))
+	r, receives := h.request.machine.(*receive)
+	if !receives || !h.lock() {
+		return 0, false
+	}
+	r.conn.receiver.catchPosted(r)
 	length, ok = h.Receipt()
 	r.conn.mu.Unlock()
 	return length, ok

@@ -54,8 +54,9 @@ func (in *receiver) catchPosted(r *receive) {
 	if r.state != receivePosted || !in.canCatch() {
 		return
 	}
-	line := &in.match.queue(r.tag).posted
-	if line.First() != r {
+	q := in.match.queue(r.tag)
+	line := &q.posted
+	if line.First() != r || !q.abandoned.Empty() {
 		return
 	}
 	var fault error

@@ -49,14 +49,26 @@ const (
 	contestCost = 0.01
 )
 
-// choosers has one for each path, and for each power of two from 32 KiB to 64 MiB.
-type choosers [2][12]*chooser
+// choosers has one for each kind of transfer, and for each power of two from 32 KiB to 64 MiB.
+type choosers [8]*[12]*chooser
 
-func (all *choosers) of(path link.Path, length int) *chooser {
-	row := &all[bit(path == link.Mapped)]
-	c := &row[min(bits.Len(uint(length-1)>>15), len(row)-1)]
+// A chooserRole is what the side that chooses does.
+type chooserRole uint64
+
+const (
+	sending chooserRole = iota
+	reading
+)
+
+func (all *choosers) of(role chooserRole, path link.Path, length int, scattered bool) *chooser {
+	row := &all[uint64(role)<<2|bit(scattered)<<1|bit(path == link.Mapped)]
+	if *row == nil {
+		*row = new([12]*chooser)
+	}
+	c := &(*row)[min(bits.Len(uint(length-1)>>15), len(*row)-1)]
 	if *c == nil {
-		*c = &chooser{rest: min(firstRest, firstRestBytes/length)}
+		// The kernel pins each piece of a list by itself, so there a relay is the better guess.
+		*c = &chooser{relay: scattered && path == link.CrossMemory, rest: min(firstRest, firstRestBytes/length)}
 	}
 	return *c
 }

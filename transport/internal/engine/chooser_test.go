@@ -68,7 +68,7 @@ func TestChooserFindsTheFasterWay(t *testing.T) {
 			return time.Duration(1+calls*7%11) * time.Millisecond
 		}}, true},
 	} {
-		part := c.run(new(choosers).of(link.Mapped, 1<<16), new(clock), 200_000)
+		part := c.run(new(choosers).of(sending, link.Mapped, 1<<16, false), new(clock), 200_000)
 		if c.relays && part < 0.9 || !c.relays && part > 0.1 {
 			t.Errorf("%s: %.3f of the messages are relayed", name, part)
 		}
@@ -76,7 +76,7 @@ func TestChooserFindsTheFasterWay(t *testing.T) {
 }
 
 func TestChooserFollowsAChange(t *testing.T) {
-	c, time := new(choosers).of(link.CrossMemory, 1<<16), new(clock)
+	c, time := new(choosers).of(sending, link.CrossMemory, 1<<16, false), new(clock)
 	program{window: 1, direct: 1000, relayed: 100_000}.run(c, time, 5000)
 	after := program{window: 1, direct: 20000, relayed: 10000}
 	if after.run(c, time, 1000); after.run(c, time, 1000) < 0.9 {

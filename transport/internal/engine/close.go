@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/wait"
@@ -36,6 +35,10 @@ type life struct {
 	outside    int         // goroutines that use the lane without the lock
 	releases   int         // those of them that releaseAside has started
 	releasing  wait.Waiter // pending while there are any
+
+	done     chan struct{} // made when it is asked for
+	doneErr  error
+	whenGone func() // see Conn.WhenGone
 }
 
 func (l *life) ended() bool { return l.phase >= stopped }
@@ -47,11 +50,13 @@ func (c *Conn) Close() error {
 	defer c.awaitReleases()
 	if c.life.closedHere {
 		// Whoever returns from Close may free the buffers, so wait for the first.
-		c.awaitEnd(context.Background())
+		if !c.life.ended() {
+			_ = c.watch.Await(context.Background(), &c.life.closing)
+		}
 		return nil
 	}
 	c.life.closedHere = true
-	defer c.receiver.match.reset() // nobody can receive those messages any more
+	defer c.dropMessages()
 	if c.life.ended() {
 		c.abortRequests()
 		return nil
@@ -63,7 +68,8 @@ func (c *Conn) Close() error {
 			r.machine.cancel(ErrClosed)
 		}
 	}
-	for !c.closeInTime() {
+	c.owner.revokeAll()
+	for !c.awaitInTime(&c.life.closing) {
 		// Nothing but the peer's word or death makes a pushed buffer safe.
 		if c.pushes == 0 {
 			return c.giveUpClosing()
@@ -72,25 +78,24 @@ func (c *Conn) Close() error {
 	return nil
 }
 
-func (c *Conn) awaitEnd(ctx context.Context) {
-	if !c.life.ended() {
-		_ = c.watch.Await(ctx, &c.life.closing)
-	}
+// dropMessages drops those that nobody can receive any more.
+func (c *Conn) dropMessages() {
+	c.receiver.match.reset()
+	c.tellIfGone()
 }
 
-func (c *Conn) closeInTime() bool {
+// awaitInTime reports whether a pending waiter ends within CloseTimeout.
+func (c *Conn) awaitInTime(w *wait.Waiter) bool {
 	ctx, cancel := context.WithCancel(context.Background())
 	timer := c.process.NewTimer(cancel)
 	defer timer.Stop()
 	timer.Reset(c.cfg.CloseTimeout)
-	c.awaitEnd(ctx)
-	return c.life.ended()
+	return c.watch.Await(ctx, w) == nil
 }
 
 // continueClosing ends a closing connection as soon as that loses nothing.
 func (c *Conn) continueClosing() {
-	isAnswer := func(h link.Header) bool { return h.Kind == kindAnswer }
-	if c.pushes == 0 && !slices.ContainsFunc(c.control, isAnswer) && c.flush() {
+	if c.pushes == 0 && !c.owesAnswer() && c.flush() {
 		c.life.fault = ErrClosed // so that the step reports work, and its caller looks again
 	}
 }
@@ -105,7 +110,8 @@ func (c *Conn) giveUpClosing() (err error) {
 }
 
 func (c *Conn) flush() (flushed bool) {
-	c.life.phase, c.control = flushing, nil
+	c.life.phase = flushing
+	c.dropControl()
 	flushed, err := c.link.Shutdown()
 	if err != nil {
 		c.life.fault = err
@@ -137,10 +143,12 @@ func (c *Conn) hangUp(err error) {
 func (c *Conn) end(err error) {
 	c.life.phase, c.life.err, c.sender.eagerLimit = stopped, err, -1
 	c.sender.withdrawAll()
+	c.owner.revokeAll()
 	c.link.Stop()
 	c.watch.Stop()
 
-	c.control = nil
+	c.dropControl()
+	c.owner.retireAll()
 	c.sender.forgetOffers()
 	c.receiver.forgetOffers(errors.Is(err, io.EOF))
 	c.abortRequests()
@@ -148,12 +156,51 @@ func (c *Conn) end(err error) {
 		c.life.closing.End()
 	}
 	c.closeLink()
+	if c.life.doneErr = c.sendError(); c.life.done != nil {
+		close(c.life.done)
+	}
+	c.tellWatcher()
+	c.tellIfGone()
+}
+
+// Done is transport.Conn.Done. It takes the lock.
+func (c *Conn) Done() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.life.done == nil {
+		if c.life.done = make(chan struct{}); c.life.ended() {
+			close(c.life.done)
+		}
+	}
+	return c.life.done
+}
+
+// Err is transport.Conn.Err. It takes the lock.
+func (c *Conn) Err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.life.doneErr
+}
+
+// WhenGone has f called once, under the lock, when the connection has ended and either
+// has no messages left at that moment, or is closed. It takes the lock.
+func (c *Conn) WhenGone(f func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.life.whenGone = f
+	c.tellIfGone()
+}
+
+func (c *Conn) tellIfGone() {
+	if f := c.life.whenGone; f != nil && c.life.ended() && c.receiver.match.unexpected.Empty() {
+		c.life.whenGone = nil
+		f()
+	}
 }
 
 func (c *Conn) abortRequests() {
 	for r := range c.requests.All {
-		r.copying.Unlink()
-		if r.transfer = nil; r.active() {
+		if r.dropTransfer(); r.active() {
 			r.machine.abort()
 		}
 		if b := r.unbind(); b != nil {

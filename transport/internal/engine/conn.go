@@ -23,11 +23,16 @@ type Conn struct {
 	life     life
 	sender   sender
 	receiver receiver
+	owner    owner
+	client   client
 
 	requests  list.List[request] // all of them, spare ones too
 	transfers list.List[request] // those whose lane is copying, oldest first
-	control   []link.Header      // frames that found no room; they go before all others
-	pushes    int                // invitations that are open, in both directions
+	control   list.List[notice]
+	// pushes counts the direct writes that may be under way, in both directions, which only the writer can end.
+	pushes       int
+	descriptions descriptions
+	members      []*member // of queues
 	// unsignalled says that this step has waited for something that wakes nobody.
 	unsignalled bool
 }
@@ -39,6 +44,7 @@ func Open(l link.Link, cfg Config, theirs Limits, p *wait.Process) *Conn {
 	c.catcher, _ = l.(link.Catcher)
 	c.sender.init(c, theirs)
 	c.receiver.init(c, cfg.Forbid|theirs.Forbid)
+	c.owner.conn, c.client.conn, c.descriptions.room = c, c, c.cfg.roomForDescriptions()
 	c.mu.Lock()
 	defer c.leave()
 	c.watch.Start(p, &c.mu, (*worker)(c), l)
@@ -58,34 +64,6 @@ func (c *Conn) leave() {
 	c.mu.Unlock()
 }
 
-// emit sends a control frame now, or as soon as there is room. Control frames
-// cost no credit. Their queue is bounded, since a ticket stays in use until its
-// last frame has left.
-func (c *Conn) emit(h link.Header) {
-	if c.life.phase < flushing && (len(c.control) > 0 || !c.sendControl(h)) {
-		c.control = append(c.control, h)
-	}
-}
-
-func (c *Conn) sendControl(h link.Header) bool {
-	switch h.Kind {
-	case kindInvite:
-		return c.receiver.sendInvitation(h)
-	case kindAnswer:
-		return c.receiver.sendAnswer(h)
-	}
-	return c.sendFrame(h, nil)
-}
-
-// sendFrame sends a frame whose payload is the engine's own memory.
-func (c *Conn) sendFrame(h link.Header, payload []byte) bool {
-	sent, err := c.link.Send(h, payload)
-	if err != nil {
-		c.life.fault = err
-	}
-	return sent
-}
-
 // route acts on one frame from the peer. An error ends the connection.
 func (c *Conn) route(f *link.Frame) error {
 	switch f.Kind {
@@ -101,6 +79,22 @@ func (c *Conn) route(f *link.Frame) error {
 		return c.sender.onResponse(f)
 	case kindCredit:
 		return c.sender.onCredit(f.Word)
+	case kindDescription:
+		return c.descriptions.onFrame(f.Word, f.Payload)
+	case kindExpose:
+		return c.client.onExpose(f)
+	case kindRevoke:
+		return c.client.onRevoke(f)
+	case kindServed:
+		return c.client.onServed(f)
+	case kindVerdict:
+		return c.client.onVerdict(f)
+	case kindAsk:
+		return c.owner.onAsk(f)
+	case kindWrite:
+		return c.owner.onWrite(f)
+	case kindLetGo:
+		return c.owner.onLetGo(f)
 	}
 	return link.Violation("a frame of kind %d", f.Kind)
 }

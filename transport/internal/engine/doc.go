@@ -21,6 +21,20 @@
 // program takes the messages. So the receiver can always empty the link, and
 // a message that nobody wants never stands in front of another frame.
 //
+// A window is announced under a ticket too. The peer's reads and writes go through
+// its lane if they can, and then need no frame at all:
+//
+//	owner               peer
+//	expose       ->
+//	             <-     ask         a part of a read that has no direct way, or is relayed
+//	served ...   ->                 or a verdict
+//	             <-     write ...   a write that has no direct way; then an empty ask
+//	verdict      ->
+//	revoke       ->                 behind the flag that a direct read looks at last
+//	             <-     let go      frees the ticket
+//
+// The offer or the announcement of a list follows its description.
+//
 // # Parts
 //
 //	conn.go, step.go, close.go   the phase, the lock, and routing frames
@@ -28,12 +42,19 @@
 //	send.go, sender.go           one send's state machine; what all sends share
 //	receive.go, receiver.go      the same for receives
 //	match.go, message.go         posted receives and unexpected messages
+//	probe.go, view.go            claimed messages; reading one in place
+//	abandon.go                   messages that are dropped when they come
+//	window.go, serve.go          this side's windows; serving them by frames
+//	use.go, client.go            one read or write of the peer's; what all of them share
 //	transfer.go                  the copies that the lane runs
-//	payload.go, bind.go          a request's memory; preparing it for the lane
+//	buf.go, payload.go, bind.go  what the user gives; a request's memory; preparing it for the lane
+//	control.go, description.go   frames that cost no credit; those that describe a list
+//	queue.go                     the events of many connections
 //	relay.go, chooser.go         frames beside a direct path; measuring when they win
 //	batch.go, bundle.go          StartAll; several of its small messages in one frame
 //	catch.go                     the short way for a small message that is expected
-//	credit.go, wire.go           flow control; the frames
+//	credit.go, limits.go         flow control; telling which limit a call waits behind
+//	wire.go                      the frames
 //	invariants.go                what holds whenever the lock is free
 //
 // Package wait decides when a step is taken, and by which goroutine.

@@ -85,7 +85,7 @@ func TestViolations(t *testing.T) {
 	frames := func(f ...link.Frame) []link.Frame { return f }
 	pulled := tt.Offer(0, large, transport.PathPipelined)
 	var manyOffers []link.Frame
-	for ticket := range link.Ticket(link.Tickets) {
+	for ticket := range link.Ticket(1024) {
 		offer := tt.Offer(ticket, large, transport.PathMapped)
 		offer.Word = 9
 		manyOffers = append(manyOffers, offer)
@@ -105,7 +105,7 @@ func TestViolations(t *testing.T) {
 		"offer over the limit":     frames(tt.Offer(0, maxMessage+1, transport.PathMapped)),
 		"offer by two paths":       frames(tt.Offer(0, large, transport.PathMapped|transport.PathStaged)),
 		"offer by eager":           frames(tt.Offer(0, large, transport.PathEager)),
-		"ticket out of range":      frames(tt.Offer(link.Tickets, large, transport.PathMapped)),
+		"ticket out of range":      frames(tt.Offer(1024, large, transport.PathMapped)),
 		"ticket in use":            frames(pulled, pulled),
 		"data not asked for":       frames(manyOffers[0], tt.Frame(tt.FrameData, 0, 0, 1)),
 		"data at a wrong offset":   frames(pulled, tt.Frame(tt.FrameData, 0, 1, 1)),
@@ -119,7 +119,7 @@ func TestViolations(t *testing.T) {
 		"pull without a path":      frames(tt.Frame(tt.FramePull, 0, 0)),
 		"pull by a direct path":    frames(tt.Frame(tt.FramePull, 0, uint64(transport.PathMapped))),
 		"pull by a forbidden path": frames(tt.Frame(tt.FramePull, 0, uint64(transport.PathStaged))),
-		"unknown flag":             frames(offerFrom(4, transport.PathMapped)),
+		"unknown flag":             frames(offerFrom(8, transport.PathMapped)),
 		"relay from a device":      frames(offerFrom(1|withRelay, transport.PathMapped)),
 		"relay beside no copy":     frames(offerFrom(withRelay, transport.PathPipelined)),
 		"relay at a wrong offset":  frames(offerFrom(withRelay, transport.PathMapped), piece(1)),

@@ -21,6 +21,9 @@ var (
 	ErrForbidden = errors.New("transport: the message needs a path that a Config forbids")
 	ErrTooLarge  = errors.New("transport: the message is larger than the peer accepts")
 	ErrStale     = errors.New("transport: the request's buffer was unmapped or freed; free the request and make a new one")
+	ErrRevoked   = errors.New("transport: the window was revoked, or its id is not one of the peer's on this connection; ask its owner for a new one")
+	ErrInvalid   = errors.New("transport: invalid argument")
+	ErrLimit     = errors.New("transport: a limit is reached")
 	ErrActive    = errors.New("transport: the request is still active; Wait for it or Cancel it first")
 	ErrInactive  = errors.New("transport: the request was never started; call Start first")
 	ErrFreed     = errors.New("transport: the request or message is used up, or is a zero value; make a new one")
@@ -34,6 +37,7 @@ var (
 	errReceiverChose = errors.New("transport: the receiver could not take the offered path; its Status.Fallback says why")
 	errStillOffered  = errors.New("transport: the peer may still be reading a withdrawn message from the buffer")
 	errNoLane        = errors.New("transport: this kind of connection has no direct path")
+	errFineGrained   = fmt.Errorf("transport: the list's pieces average under %d bytes, so packing them into frames is faster", minDirectPiece)
 	errPeerForbade   = fmt.Errorf("%w; the receiver's error says which and why", ErrForbidden)
 )
 

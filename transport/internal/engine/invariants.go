@@ -17,7 +17,7 @@ const checkedRequests = 64
 func (c *Conn) assertInvariants() {
 	out, in := &c.sender, &c.receiver
 	assert(0 <= out.credit && out.credit <= out.window, "the credit is outside the window")
-	assert(c.life.phase < flushing || len(c.control) == 0, "control frames wait after the last frame")
+	assert(c.life.phase < flushing || c.control.Empty(), "control frames wait after the last frame")
 	assert(!c.life.ended() || c.transfers.Empty(), "a transfer outlives the link")
 	assert(c.life.phase != stopped || c.life.outside > 0, "nobody is left to close the link")
 	assert(c.life.closing.Pending() == (c.life.phase == draining || c.life.phase == flushing), "Close waits in another phase")
@@ -35,8 +35,14 @@ func (c *Conn) assertInvariants() {
 			m.assertInvariants(&sum)
 		case *receive:
 			m.assertInvariants(&sum)
+		case *use:
+			m.assertInvariants(&sum)
 		}
 	}
+	if len(c.owner.windows) > checkedRequests {
+		return
+	}
+	c.owner.assertInvariants(&sum)
 	assert(sum.pushes == c.pushes, "the count of invitations is wrong")
 	assert(sum.posted == in.match.posted, "the count of posted receives is wrong")
 	for m := range in.match.unexpected.All {
@@ -69,6 +75,30 @@ func (s *send) assertInvariants(sum *totals) {
 	if s.state == sendPushing {
 		sum.pushes++
 	}
+}
+
+func (u *use) assertInvariants(sum *totals) {
+	assert(u.state != useFound, "a use has not advanced")
+	assert(u.active() == (u.state != useIdle), "a use's state and its request disagree")
+	assert((u.window != nil) == (u.state > useLooking), "a use's state and its window disagree")
+	assert((u.transfer != nil) == (u.state == useCopying || u.state == useRelayed) || u.conn.life.fault != nil,
+		"a use's state and its transfer disagree")
+	if u.state == useCopying && u.writes() {
+		sum.pushes++
+	}
+}
+
+func (o *owner) assertInvariants(sum *totals) {
+	var states [windowRevoked + 1]int
+	for _, w := range o.windows {
+		states[w.state]++
+		assert(w.held.Pending() == (w.state != windowSpare && w.direct.Writes()), "Revoke would wait for another kind of window")
+		if w.held.Pending() && !w.canCutOff() {
+			sum.pushes++
+		}
+	}
+	assert(states == [...]int{o.spares.Len(), o.open, o.taken - o.open}, "the counts of windows are wrong")
+	assert(o.conn.life.phase == open || o.open == 0, "a window outlives its connection")
 }
 
 func (r *receive) assertInvariants(sum *totals) {

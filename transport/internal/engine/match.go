@@ -17,16 +17,22 @@ type matcher struct {
 	anyProbes  list.List[receive]
 	unexpected list.List[message] // in order of arrival
 	posted     int                // receives and probes that wait
+
+	abandoned      list.List[abandonment] // oldest first
+	abandonedCount int
 }
 
-// tagQueue holds what waits under one tag. One of its lists is always empty.
+// tagQueue holds what waits under one tag. If it has unexpected messages, it has nothing else.
 type tagQueue struct {
 	tag        Tag
 	posted     list.List[receive]
 	unexpected list.List[message]
+	abandoned  list.List[abandonment] // come before the posted
 }
 
-func (q *tagQueue) empty() bool { return q.posted.Empty() && q.unexpected.Empty() }
+func (q *tagQueue) empty() bool {
+	return q.posted.Empty() && q.unexpected.Empty() && q.abandoned.Empty()
+}
 
 func (m *matcher) reset() {
 	*m = matcher{recent: new(tagQueue)}
@@ -73,8 +79,11 @@ func (m *matcher) takeMessage(r *receive) *message {
 // receiveFor returns the receive that a new message goes to, or nil. One that
 // names the tag comes before a probe for any.
 func (m *matcher) receiveFor(tag Tag) *receive {
-	if r := m.queue(tag).posted.First(); r != nil {
-		return r
+	switch q := m.queue(tag); {
+	case !q.abandoned.Empty():
+		return nil
+	case !q.posted.Empty():
+		return q.posted.First()
 	}
 	return m.anyProbes.First()
 }

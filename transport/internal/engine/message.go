@@ -16,10 +16,11 @@ type message struct {
 	data    []byte   // a private copy of the frame's payload
 	receive *receive // the receive or probe that has taken it
 
-	offer    link.Offer // zero for an eager message
-	ticket   link.Ticket
-	flags    offerFlags
-	relaying bool // it was offered with a relay, which has not been halted
+	offer       link.Offer   // zero for an eager message
+	description *description // of a list, unless it was dropped
+	ticket      link.Ticket
+	flags       offerFlags
+	relaying    bool // it was offered with a relay, which has not been halted
 	// withdrawn is set when the sender's withdrawal could not end it at once.
 	withdrawn bool
 }

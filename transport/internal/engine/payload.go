@@ -2,34 +2,42 @@ package engine
 
 import (
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/scatter"
+	"github.com/pinpool/pinpool/internal/spare"
 	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
-// Buf is transport.Buf: Host, unless there is Device.
-type Buf struct {
-	Host   []byte
-	Device link.DeviceMemory
-}
-
-// Len is the size of b in bytes.
-func (b Buf) Len() int {
-	if b.Device != nil {
-		return int(b.Device.Span().Region.Len)
-	}
-	return len(b.Host)
-}
-
 // A payload is a request's memory, with a cursor for moving it as frames. It is
-// all that the engine knows of the difference between host and device memory.
+// all that the engine knows of the difference between host memory, lists and device memory.
 type payload struct {
 	link.Buffer
 	staging link.Staging // for device memory
+	walk    *walk        // for a list, while frames are moved
 	offset  int
 }
 
-// open makes an empty p stand for device memory. It calls the driver, and so needs no lock.
-func (p *payload) open(device link.DeviceMemory) error {
-	span := device.Span()
+// open makes an empty p stand for b. It may call the driver or take long, and so needs no lock.
+func (p *payload) open(b *Buf) error {
+	if b.Device != nil {
+		return p.openDevice(b.Device.Span())
+	}
+	if b.composed == nil {
+		p.Host = b.Host
+		return nil
+	}
+	l, err := flatten(b)
+	if err != nil || l.Pieces() > 1 {
+		p.List = l
+		return err
+	}
+	if l.Pieces() == 1 {
+		p.Host = l.Parts[0]
+	}
+	recycleList(l)
+	return nil
+}
+
+func (p *payload) openDevice(span link.Span) error {
 	if span.Backend == nil {
 		return errNoDeviceMemory
 	}
@@ -43,40 +51,65 @@ func (p *payload) open(device link.DeviceMemory) error {
 	return err
 }
 
-// close makes p empty.
-func (p *payload) close() {
-	if p.Host = nil; p.staging != nil {
-		p.closeDevice()
+// closePayload makes p empty.
+func (c *Conn) closePayload(p *payload) {
+	if p.Host = nil; !p.plain() {
+		p.release(c.life.outside == 0) // otherwise the lane may be binding the list
 	}
 }
 
-func (p *payload) closeDevice() {
-	p.staging.Release()
+func (p *payload) release(reuseList bool) {
+	if p.onDevice() {
+		p.staging.Release()
+	} else if reuseList {
+		recycleList(p.List)
+	}
 	*p = payload{}
 }
 
 func (p *payload) len() int {
-	if p.staging != nil {
+	switch {
+	case p.onDevice():
 		return int(p.Device.Region.Len)
+	case p.List != nil:
+		return p.List.Len()
 	}
 	return len(p.Host)
 }
 
 // plain reports whether p is one stretch of host memory, which a link copies by itself.
-func (p *payload) plain() bool { return p.staging == nil }
+func (p *payload) plain() bool { return p.staging == nil && p.List == nil }
+
+func (p *payload) onDevice() bool { return p.staging != nil }
+
+// minDirectPiece is the average size of a list's pieces below which packing them into frames beats any lane.
+const minDirectPiece = 256
+
+func (p *payload) fineGrained() bool {
+	return p.List != nil && p.List.Len()/p.List.Pieces() < minDirectPiece
+}
+
+// parts is the memory of host memory's parts. one is room for a single one.
+func (p *payload) parts(one *[1][]byte) [][]byte {
+	if p.List != nil {
+		return p.List.Parts
+	}
+	one[0] = p.Host
+	return one[:]
+}
 
 // framedPath is what it is called when p travels as data frames.
 func (p *payload) framedPath() link.Path {
-	if p.plain() {
-		return link.Pipelined
+	if p.onDevice() {
+		return link.Staged
 	}
-	return link.Staged
+	return link.Pipelined
 }
 
 // begin starts a message.
 func (p *payload) begin() error {
 	switch {
-	case p.plain():
+	case !p.onDevice():
 		return nil
 	case p.Device.Owner != nil && p.Device.Owner.Stale():
 		return ErrStale
@@ -86,35 +119,113 @@ func (p *payload) begin() error {
 
 // ready reports whether the work that came before begin has ended.
 func (p *payload) ready() (bool, error) {
-	if p.plain() {
+	if !p.onDevice() {
 		return true, nil
 	}
 	return p.staging.Ready()
 }
 
-// peek returns some of the bytes at the cursor, at most limit. Reading them may fault.
+// peek returns some of the bytes at the cursor, at most limit, and of host memory as many as there are. Reading them may fault.
 func (p *payload) peek(limit int) (b []byte, err error) {
-	if p.plain() {
-		b = p.Host[p.offset:]
-	} else {
+	switch {
+	case p.onDevice():
 		b, err = p.staging.Read(p.offset)
+	case p.List != nil:
+		return p.walkAtOffset().next(p.List.Parts, p.offset, min(limit, p.List.Len()-p.offset))
+	default:
+		b = p.Host[p.offset:]
 	}
 	return b[:min(len(b), limit)], err
 }
 
 // write puts b, which fits, at the cursor and moves past it. whole is the length of its message.
-func (p *payload) write(b []byte, whole int) error {
-	at := p.offset
-	if p.offset += len(b); p.plain() {
-		return safecopy.CopyLarge(p.Host[at:], b, whole)
+func (p *payload) write(b []byte, whole int) (err error) {
+	switch {
+	case p.onDevice():
+		err = p.staging.Write(p.offset, b)
+	case p.List != nil:
+		w := p.walkAtOffset()
+		w.offset += len(b)
+		err = scatterSafely(&w.cursor, p.List.Parts, b, whole)
+	default:
+		err = safecopy.CopyLarge(p.Host[p.offset:], b, whole)
 	}
-	return p.staging.Write(at, b)
+	p.offset += len(b)
+	return err
+}
+
+// rewind moves the cursor back to the start.
+func (p *payload) rewind() {
+	if p.offset = 0; p.walk != nil {
+		p.walk.recycle()
+		p.walk = nil
+	}
 }
 
 // end closes a message, whole or not, and rewinds the cursor.
 func (p *payload) end() error {
-	if p.offset = 0; p.plain() {
+	if p.rewind(); !p.onDevice() {
 		return nil
 	}
 	return p.staging.End()
+}
+
+func (p *payload) walkAtOffset() *walk {
+	if p.walk == nil {
+		p.walk = newWalk(p.List.Cursor(nil, p.offset), p.offset)
+	}
+	return p.walk
+}
+
+// A walk cuts scattered memory into the payloads of frames.
+type walk struct {
+	cursor scatter.Cursor
+	offset int    // of the cursor
+	last   []byte // the bytes before the cursor, which may have found no room in the link
+	packed []byte
+}
+
+var spareWalks spare.Pool[walk]
+
+func newWalk(c scatter.Cursor, offset int) *walk {
+	w := spareWalks.Take()
+	w.cursor, w.offset = c, offset
+	return w
+}
+
+func (w *walk) recycle() {
+	*w = walk{packed: w.packed}
+	spareWalks.Put(w)
+}
+
+// next returns n bytes from offset on, which is where the last call began or ended. Reading them may fault.
+func (w *walk) next(parts [][]byte, offset, n int) (_ []byte, err error) {
+	if offset < w.offset {
+		return w.last, nil
+	}
+	if c := &w.cursor; c.Len >= n {
+		w.last = parts[c.Part][c.Offset:][:n]
+		c.Advance(n)
+	} else {
+		if len(w.packed) < n {
+			w.packed = make([]byte, n)
+		}
+		defer safecopy.End(safecopy.Begin(), &err)
+		w.last = w.packed[:n]
+		c.Gather(w.last, parts)
+	}
+	w.offset += n
+	return w.last, nil
+}
+
+// scatterSafely puts b, which is a piece of a message of whole bytes, at a cursor.
+func scatterSafely(c *scatter.Cursor, parts [][]byte, b []byte, whole int) (err error) {
+	if n := len(b); n > 0 && c.Len >= n {
+		err = safecopy.CopyLarge(parts[c.Part][c.Offset:], b, whole)
+		c.Advance(n)
+		return err
+	}
+	defer safecopy.End(safecopy.Begin(), &err)
+	c.Scatter(parts, b)
+	return nil
 }

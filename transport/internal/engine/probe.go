@@ -26,6 +26,10 @@ func (c *Conn) probe(ctx context.Context, wants want, tag Tag) (Message, error) 
 	_ = ctx.Err()
 	c.mu.Lock()
 	defer c.leave()
+	return c.claim(ctx, wants, tag)
+}
+
+func (c *Conn) claim(ctx context.Context, wants want, tag Tag) (Message, error) {
 	r := c.receiver.newReceive(tag, nil)
 	r.wants = wants
 	err := ErrClosed
@@ -59,7 +63,7 @@ func (m Message) StartRecv(b Buf) (Request, error) {
 	c := m.probe.conn
 	r, err := c.newRequest(Receiving, m.Tag, b)
 	defer c.leave()
-	if err == nil && !r.payload.plain() {
+	if err == nil && !r.payload.plain() && !r.eager() {
 		c.bind(r)
 	}
 	switch room, gone := r.payload.len(), m.check(); {

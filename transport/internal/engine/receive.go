@@ -160,9 +160,12 @@ func (r *receive) take(m *message) {
 	default:
 		if m.offer.Path == link.Pipelined || m.offer.Path == link.Staged {
 			r.indirect = errSenderChose
+		} else if m.flags&listed != 0 && m.description == nil {
+			r.indirect = errNoRoomForList
 		}
 		if r.mayTakeRelay() {
-			r.awaitRelay()
+			r.move(gotRelay)
+			r.relay.begin(&r.request)
 			return
 		}
 		r.conn.receiver.halt(m)
@@ -231,7 +234,7 @@ func (r *receive) bind() {
 
 func (r *receive) fetch() {
 	c, offer := r.conn, r.message.offer
-	if !r.invited && r.cancelled == nil && r.fetched == 0 {
+	if !r.invited && r.cancelled == nil && r.fetched == 0 && offer.List == nil && r.payload.List == nil {
 		if r.target, r.share = r.binding.Invite(r.target[:0], offer); r.share < offer.Len {
 			r.invited, r.status.Path, r.waiter.OnPeer = true, offer.Path, true
 			r.move(invites)
@@ -243,7 +246,7 @@ func (r *receive) fetch() {
 		return
 	}
 	r.move(fetches)
-	route, err := c.startTransfer(&r.request, link.Copy{Offset: r.fetched, End: r.share, Remote: offer})
+	route, err := c.startTransfer(&r.request, link.Copy{Offset: r.fetched, End: r.share, Remote: offer, Ticket: r.message.ticket})
 	if err != nil {
 		if !link.Fatal(err) {
 			r.transferred(err)
@@ -279,7 +282,7 @@ func (r *receive) endInvitation(pushed bool) {
 func (r *receive) pull() {
 	m := r.message
 	route := link.Route{Path: r.payload.framedPath(), Fallback: r.indirect}
-	if m.flags == fromDevice {
+	if m.flags&fromDevice != 0 {
 		route.Path = link.Staged
 	}
 	r.status.Path, r.status.Fallback, r.status.Pushed = route.Path, route.Fallback, false
@@ -307,6 +310,8 @@ func (r *receive) onFollowUp(f *link.Frame) error {
 		return unasked(f)
 	case r.state == receivePulling:
 		r.end(withdrawn, ErrWithdrawn)
+	case r.state == receiveRelayed:
+		r.relay.withdrawn = true
 	}
 	return nil
 }
@@ -314,7 +319,7 @@ func (r *receive) onFollowUp(f *link.Frame) error {
 func (r *receive) onData(offset uint64, data []byte) error {
 	p := &r.payload
 	// A pull starts over, behind the frames of a halted relay. Both are cut at the same places.
-	if offset != uint64(p.offset) && r.state == receivePulling && r.message.flags == withRelay {
+	if offset != uint64(p.offset) && r.state == receivePulling && r.message.flags&withRelay != 0 {
 		return nil
 	}
 	if offset != uint64(p.offset) || len(data) > r.status.Len-p.offset {
@@ -367,8 +372,7 @@ func (r *receive) end(result outcome, err error) {
 		r.status = Status{}
 	}
 	if r.state == receiveRelayed {
-		r.copying.Unlink()
-		r.transfer = nil
+		r.dropTransfer()
 	}
 	r.queue.Unlink()
 	r.move(ended)
@@ -377,6 +381,7 @@ func (r *receive) end(result outcome, err error) {
 		result = refused
 	}
 	if m != nil {
-		r.conn.receiver.dispose(m, answer{result, r.status.Pushed, r.status.Path})
+		untried := r.indirect == errFineGrained || r.indirect == errNoRoomForList //nolint:errorlint // they are never wrapped
+		r.conn.receiver.dispose(m, answer{result, r.status.Pushed, r.status.Path, untried})
 	}
 }

@@ -84,16 +84,21 @@ func (in *receiver) onOffer(f *link.Frame) (err error) {
 	if m.offer, m.flags, err = parseOffer(m.data, in.conn.cfg.MaxMessageBytes); err != nil {
 		return err
 	}
-	if f.Ticket >= link.Tickets || int(f.Ticket) < len(in.offers) && in.offers[f.Ticket] != nil {
+	if int(f.Ticket) >= in.conn.cfg.MaxLargeMessages || int(f.Ticket) < len(in.offers) && in.offers[f.Ticket] != nil {
 		return link.Violation("an offer with ticket %d, which is in use or out of range", f.Ticket)
 	}
 	if err := in.account.charge(offerCost); err != nil {
 		return err
 	}
+	if m.flags&listed != 0 {
+		if m.description, err = in.conn.descriptions.attach(&m.offer); err != nil {
+			return err
+		}
+	}
 	for len(in.offers) <= int(f.Ticket) {
 		in.offers = append(in.offers, nil)
 	}
-	m.ticket, m.relaying, in.offers[f.Ticket] = f.Ticket, m.flags == withRelay, m
+	m.ticket, m.relaying, in.offers[f.Ticket] = f.Ticket, m.flags&withRelay != 0, m
 	in.arrive(m)
 	return nil
 }
@@ -103,8 +108,11 @@ func (in *receiver) arrive(m *message) {
 	if r := in.match.receiveFor(m.tag); r != nil {
 		in.match.remove(r)
 		r.take(m)
+	} else if in.match.takeAbandonment(m.tag) {
+		in.dispose(m, answer{outcome: dropped})
 	} else {
 		in.match.addMessage(m)
+		in.conn.tellWatcher()
 	}
 }
 
@@ -125,7 +133,7 @@ func (in *receiver) onFollowUp(f *link.Frame) error {
 	switch {
 	case m == nil && f.Kind != kindPushed:
 		return nil // it has crossed our answer
-	case f.Kind == kindData && m.flags == withRelay && (m.receive == nil || !m.receive.takesData()):
+	case f.Kind == kindData && m.flags&withRelay != 0 && (m.receive == nil || !m.receive.takesData()):
 		in.halt(m)
 		return nil
 	case m == nil || m.receive == nil && f.Kind != kindWithdraw:
@@ -158,6 +166,7 @@ func (in *receiver) answer(m *message, a answer) {
 func (in *receiver) dispose(m *message, a answer) {
 	in.answer(m, a)
 	in.account.refund(m.cost())
+	in.conn.descriptions.release(m.description)
 	m.recycle()
 }
 

@@ -18,16 +18,22 @@ const relayable = link.Mapped | link.CrossMemory
 // relayFramesPerStep bounds what is copied in vain before a halt is read.
 const relayFramesPerStep = 4
 
+// mayRelayOver reports whether a relay is allowed beside a path, and could find a second core.
+func (c *Conn) mayRelayOver(path link.Path) bool {
+	return path&relayable != 0 && c.receiver.forbid&link.Pipelined == 0 && !c.watch.Contended()
+}
+
 // mayRelay reports whether there is a relay to go on with, and a goroutine with time for it.
 func (out *sender) mayRelay() bool {
 	return !out.relays.Empty() && out.queue.Empty() && out.conn.watch.HasWaiters()
 }
 
-// A relayWait is the link.Transfer of a receive that takes relayed frames. It stands in
+// A relayWait is the link.Transfer of a request that takes relayed frames. It stands in
 // line with the others, and finishes when the frames are no longer worth waiting for.
 type relayWait struct {
-	receive *receive
-	seen    int // the bytes that had come at the last good poll
+	request   *request
+	withdrawn bool
+	seen      int // the bytes that had come at the last good poll
 	// patience runs down while nothing comes, and each byte brings a nanosecond of it back.
 	patience time.Duration
 	lastLook time.Duration // 0 while frames keep coming
@@ -37,16 +43,15 @@ type relayWait struct {
 // frames' time, and about a sixteenth of what fetching them would take.
 func graceFor(bytes int) time.Duration { return 4*time.Microsecond + time.Duration(bytes/64) }
 
-func (r *receive) awaitRelay() {
-	r.move(gotRelay)
-	r.relay = relayWait{receive: r, patience: graceFor(r.status.Len)}
-	r.transfer = &r.relay
+func (w *relayWait) begin(r *request) {
+	*w = relayWait{request: r, patience: graceFor(r.status.Len)}
+	r.transfer = w
 	r.conn.transfers.Push(&r.copying)
 }
 
 func (w *relayWait) Poll() (link.Progress, error) {
-	r, c := w.receive, w.receive.conn
-	if c.receiver.senderAway || r.cancelled != nil || r.message.withdrawn || c.watch.Contended() {
+	r, c := w.request, w.request.conn
+	if c.receiver.senderAway || r.cancelled != nil || w.withdrawn || c.watch.Contended() {
 		return link.Finished, nil
 	}
 	if got := r.payload.offset; got-w.seen >= c.pieceOf(r.status.Len) {
@@ -69,15 +74,14 @@ func (w *relayWait) Poll() (link.Progress, error) {
 func (r *receive) takeOver() {
 	r.fetched = r.payload.offset
 	r.conn.receiver.halt(r.message)
-	if r.resume(fetchEnded); r.transfer != nil {
-		r.conn.transfers.MoveToFront(&r.copying)
-	}
+	r.resume(fetchEnded)
+	r.conn.moveAhead(&r.request)
 }
 
 // mayTakeRelay reports whether r can wait for the frames of a message that it has just taken.
 func (r *receive) mayTakeRelay() bool {
 	c, m := r.conn, r.message
-	return m.relaying && !m.withdrawn && r.payload.plain() && c.lane != nil && !c.life.ended() && c.receiver.forbid&link.Pipelined == 0
+	return m.relaying && !m.withdrawn && !r.payload.onDevice() && c.lane != nil && !c.life.ended() && c.receiver.forbid&link.Pipelined == 0
 }
 
 // halt tells the sender, once, to stop relaying m.

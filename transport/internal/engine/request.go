@@ -57,12 +57,14 @@ type request struct {
 	err     error
 }
 
-// A machine moves one request's messages: it is a send or a receive.
+// A machine moves one request's bytes: it is a send, a receive, or a use of a window.
 type machine interface {
 	// startAtOnce starts a request that needs no checks, or reports false.
 	startAtOnce() bool
 	// admit says why the connection takes no such request now, if it does not.
 	admit() error
+	// mayUseLane reports whether the buffer has to be bound before a run.
+	mayUseLane() bool
 	// start begins a run of a request that has become active.
 	start()
 	// cancel completes the request now if it can, and else at the first chance.
@@ -89,7 +91,10 @@ func (r *request) sends() bool { return r.rights == access.RemoteRead }
 func (r *request) active() bool { return r.waiter.Pending() }
 
 // eager reports whether r's buffer is host memory that fits an eager frame.
-func (r *request) eager() bool { return r.payload.plain() && len(r.payload.Host) <= r.conn.maxPayload }
+func (r *request) eager() bool { return !r.payload.onDevice() && r.payload.len() <= r.conn.maxPayload }
+
+// mayUseLane serves sends and receives. A small receive buffer has a binding once it has been offered a message from a GPU.
+func (r *request) mayUseLane() bool { return !r.eager() || r.binding != nil }
 
 // start begins a run. It may let go of the lock first, to bind the buffer.
 func (r *request) start(generation uint64) error {
@@ -103,9 +108,8 @@ func (r *request) start(generation uint64) error {
 		if err := r.machine.admit(); err != nil {
 			return err
 		}
-		// A small receive buffer has a binding once it has been offered a message from a GPU.
 		// Another goroutine's Start may have taken the binding away meanwhile.
-		if r.eager() && r.binding == nil || refreshed && (r.binding != nil || r.unbound != nil) {
+		if !r.machine.mayUseLane() || refreshed && (r.binding != nil || r.unbound != nil) {
 			break
 		}
 		if err := r.conn.refresh(r); err != nil {
@@ -129,7 +133,7 @@ func (r *request) activate() {
 func (r *request) beginStatus(length int) {
 	const bytesPerNanosecond = 2
 	r.status, r.waiter.CopyTime = Status{Len: length}, time.Duration(length/bytesPerNanosecond)
-	if !r.payload.plain() {
+	if r.payload.onDevice() {
 		r.waiter.CopyTime = time.Second // a GPU may serve another process first
 	}
 }
@@ -173,7 +177,9 @@ func (r *request) await(ctx context.Context) error {
 	r.waiters++
 	err := r.conn.watch.Await(ctx, &r.waiter)
 	r.waiters--
-	out.creditAtWait = out.credit
+	if out.creditAtWait = out.credit; err != nil {
+		err = r.conn.blameLimit(r, err)
+	}
 	return err
 }
 
@@ -213,7 +219,7 @@ func (r *request) free() {
 	}
 	r.generation++
 	cpu.StoreRelease(&r.receipt, 0)
-	if r.payload.close(); r.binding != nil || r.unbound != nil {
+	if r.conn.closePayload(&r.payload); r.binding != nil || r.unbound != nil {
 		r.release()
 	}
 }

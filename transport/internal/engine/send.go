@@ -2,12 +2,10 @@ package engine
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/list"
-	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
 // A send is the state machine of one outgoing message at a time.
@@ -127,13 +125,16 @@ func (s *send) start() {
 func (s *send) announce() bool {
 	out := &s.conn.sender
 	if !s.eager() {
-		return out.canPay(offerCost) && out.hasTicket() && s.offer()
+		if !out.canPay(offerCost) || !out.hasTicket() {
+			return false
+		}
+		s.offer()
+		return true
 	}
-	b := s.payload.Host
-	if !out.canPay(cost(len(b))) {
+	if !out.canPay(cost(s.status.Len)) {
 		return false
 	}
-	sent, err := s.sendBytes(link.Header{Kind: kindEager, Word: uint64(s.tag)}, b)
+	b, sent, err := s.sendBytes(link.Header{Kind: kindEager, Word: uint64(s.tag)}, s.status.Len)
 	if sent {
 		out.credit -= cost(len(b))
 		s.setReceipt(len(b))
@@ -145,57 +146,47 @@ func (s *send) announce() bool {
 	return true
 }
 
-// sendBytes sends a frame from the caller's buffer. Its error concerns only that buffer.
-func (s *send) sendBytes(h link.Header, payload []byte) (bool, error) {
-	sent, err := s.conn.link.Send(h, payload)
-	if err != nil && !errors.Is(err, safecopy.ErrFault) {
-		s.conn.life.fault, err = err, nil
+// sendBytes sends a frame with at most limit bytes from the cursor on. Its error concerns only the caller's buffer.
+func (s *send) sendBytes(h link.Header, limit int) (data []byte, sent bool, err error) {
+	if data, err = s.payload.peek(limit); err == nil {
+		sent, err = s.conn.sendUsersFrame(h, data)
 	}
-	return sent, err
+	return data, sent, err
 }
 
-func (s *send) offer() (gone bool) {
+func (s *send) offer() {
 	c, out := s.conn, &s.conn.sender
-	frame, route := out.scratch[:offerFixedSize], link.Route{Path: link.Pipelined, Fallback: s.unbound}
-	if s.binding != nil {
-		frame, route = s.binding.Describe(frame)
+	s.ticket = out.takeTicket(s)
+	n, route := newNotice(link.Header{Kind: kindOffer, Ticket: s.ticket, Word: uint64(s.tag)}), link.Route{Path: link.Pipelined, Fallback: s.unbound}
+	if n.payload = append(n.payload, make([]byte, offerFixedSize)...); s.binding != nil {
+		route = n.describe(s.binding, s.payload.List)
 	}
 	framed := route.Path == link.Pipelined
 	if framed {
 		route.Path = s.payload.framedPath()
 	}
-	s.status.Path, s.status.Fallback = route.Path, route.Fallback
-	var flags offerFlags
-	var chooser *chooser
-	if !s.payload.plain() {
-		flags = fromDevice
-	} else if route.Path&relayable != 0 && c.receiver.forbid&link.Pipelined == 0 && !c.watch.Contended() {
-		if chooser = out.choosers.of(route.Path, s.status.Len); chooser.choose(c.process) {
-			flags = withRelay
-		}
-	}
-	putOffer(frame, s.status.Len, route.Path, flags)
-
-	s.ticket = out.takeTicket(s)
-	switch {
 	// A forbidden direct path is offered all the same: the receiver knows the ways around it.
-	case framed && c.cfg.Forbid&route.Path != 0:
+	if s.status.Path, s.status.Fallback = route.Path, route.Fallback; framed && c.cfg.Forbid&route.Path != 0 {
+		n.recycle()
 		out.returnTicket(s.ticket, 0)
 		s.end(dismissed, forbidden(route))
-	case c.sendFrame(link.Header{Kind: kindOffer, Ticket: s.ticket, Word: uint64(s.tag)}, frame):
-		out.credit -= offerCost
-		s.move(announced)
-		if s.chooser, s.relayed = chooser, flags == withRelay; chooser != nil {
-			chooser.offered()
-		}
-		if s.relayed {
-			s.move(beginsRelay)
-		}
-	default:
-		out.returnTicket(s.ticket, 0)
-		return false
+		return
 	}
-	return true
+	flags := listed * offerFlags(bit(len(n.description) > 0))
+	if s.relayed = false; s.payload.onDevice() {
+		flags |= fromDevice
+	} else if c.mayRelayOver(route.Path) {
+		s.chooser = out.choosers.of(sending, route.Path, s.status.Len, s.payload.List != nil)
+		s.relayed = s.chooser.choose(c.process)
+		s.chooser.offered()
+	}
+	if s.move(announced); s.relayed {
+		flags |= withRelay
+		s.move(beginsRelay)
+	}
+	putOffer(n.payload, s.status.Len, route.Path, flags)
+	out.credit -= offerCost
+	c.emitNotice(n)
 }
 
 // respond acts on what the receiver says about the offer.
@@ -209,7 +200,7 @@ func (s *send) respond(f *link.Frame) error {
 		return s.onPull(f.Word)
 	case f.Kind == kindHalt && may[gotHalt] != 0 && s.relayed:
 		s.move(gotHalt)
-		s.payload.offset = 0 // for a pull
+		s.payload.rewind() // for a pull
 		return nil
 	}
 	return link.Violation("a frame of kind %d for ticket %d, out of turn", f.Kind, f.Ticket)
@@ -242,6 +233,9 @@ func (s *send) onAnswer(word uint64) error {
 		err = ErrRefused
 	}
 	taken := a.path
+	if a.untried {
+		taken = 0
+	}
 	if pulled := s.state == sendStreaming || s.state == sendStreamed; s.relayed && !pulled && a.path == link.Pipelined && a.outcome == delivered {
 		s.status.Path, taken = a.path, 0 // which says nothing against the direct path
 	} else if a.path != 0 && a.path != s.status.Path {
@@ -256,7 +250,7 @@ func (s *send) onAnswer(word uint64) error {
 }
 
 func (s *send) onInvitation(from uint64, target []byte) error {
-	if from >= uint64(s.status.Len) || len(target) > link.MaxDescriptor {
+	if from >= uint64(s.status.Len) || len(target) > link.MaxDescriptor || s.payload.List != nil {
 		return link.Violation("an invitation to write from byte %d of %d", from, s.status.Len)
 	}
 	s.move(gotInvitation)
@@ -287,12 +281,7 @@ func (c *Conn) pieceOf(length int) int { return min(max(length/8&^63, c.maxPaylo
 // stream sends the next data frame, or reports that there is no room.
 func (s *send) stream() bool {
 	p := &s.payload
-	data, err := p.peek(s.conn.pieceOf(s.status.Len))
-	sent := false
-	if err == nil {
-		sent, err = s.sendBytes(link.Header{Kind: kindData, Ticket: s.ticket, Word: uint64(p.offset)}, data)
-	}
-	switch {
+	switch data, sent, err := s.sendBytes(link.Header{Kind: kindData, Ticket: s.ticket, Word: uint64(p.offset)}, s.conn.pieceOf(s.status.Len)); {
 	case err != nil:
 		s.cancel(err)
 	case !sent:

@@ -11,6 +11,7 @@ import (
 type sender struct {
 	conn       *Conn
 	maxMessage int64 // the peer's limit
+	maxOffers  int   // likewise
 	eagerLimit int   // the largest eager message, or -1 once the connection is not open
 
 	credit, window int64
@@ -27,7 +28,6 @@ type sender struct {
 	offers      []ticket // by ticket
 	freeTickets spare.Stack[link.Ticket]
 	spares      spare.Stack[*request]
-	scratch     [maxOfferSize]byte
 
 	bundled    []*request // only within a Batch
 	bundleSize int
@@ -50,6 +50,7 @@ type ticket struct {
 
 func (out *sender) init(c *Conn, theirs Limits) {
 	out.conn, out.maxMessage, out.lines = c, theirs.MaxMessageBytes, map[Tag]*line{}
+	out.maxOffers = int(theirs.MaxLargeMessages)
 	out.eagerLimit = int(min(int64(c.maxPayload), out.maxMessage))
 	out.window = newAccount(theirs.MaxUnexpectedBytes, c.maxPayload).window
 	out.credit = out.window
@@ -72,7 +73,7 @@ func (out *sender) busy() bool {
 
 // canPay reports whether a frame that costs credit may go now.
 func (out *sender) canPay(amount int64) bool {
-	return out.credit >= amount && len(out.conn.control) == 0
+	return out.credit >= amount && out.conn.control.Empty()
 }
 
 // mayGoAtOnce is canPay for a message that has not been queued.
@@ -109,7 +110,7 @@ func (out *sender) flush() (worked bool) {
 
 func (out *sender) stream(sends *list.List[send], frames int) (worked bool) {
 	for range frames {
-		if s := sends.First(); s == nil || len(out.conn.control) > 0 || !s.stream() {
+		if s := sends.First(); s == nil || !out.conn.control.Empty() || !s.stream() {
 			break
 		}
 		worked = true
@@ -149,7 +150,7 @@ func (out *sender) advance(l *line) (worked bool) {
 }
 
 func (out *sender) hasTicket() bool {
-	return out.freeTickets.Len() > 0 || len(out.offers) < link.Tickets
+	return out.freeTickets.Len() > 0 || len(out.offers) < out.maxOffers
 }
 
 func (out *sender) takeTicket(s *send) link.Ticket {

@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"slices"
-
 	"github.com/pinpool/pinpool/internal/cpu"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/wait"
@@ -16,6 +14,10 @@ type worker Conn
 
 func (w *worker) Busy() bool     { return (*Conn)(w).busy() }
 func (w *worker) Lost(err error) { (*Conn)(w).hangUp(err) }
+
+func (w *worker) AwaitsPeer() bool {
+	return len(w.sender.offers) > w.sender.freeTickets.Len() || len(w.client.asks) > 0 || !w.sender.queue.Empty()
+}
 
 func (w *worker) Step(awaited *wait.Waiter, polls int) link.Progress {
 	c := (*Conn)(w)
@@ -33,8 +35,8 @@ func (w *worker) Step(awaited *wait.Waiter, polls int) link.Progress {
 
 // busy reports whether there is more to do than to wait for frames.
 func (c *Conn) busy() bool {
-	return c.sender.busy() || c.receiver.busy() || !c.transfers.Empty() || len(c.control) > 0 ||
-		c.life.phase != open || c.life.fault != nil
+	return c.sender.busy() || c.receiver.busy() || !c.transfers.Empty() || !c.control.Empty() ||
+		!c.owner.asks.Empty() || !c.client.queue.Empty() || c.life.phase != open || c.life.fault != nil
 }
 
 // step does a bounded amount of whatever can be done, and reports whether there was anything.
@@ -49,6 +51,8 @@ func (c *Conn) step(awaited *wait.Waiter, polls int) (worked bool) {
 	if c.life.fault == nil && c.busy() {
 		worked = c.flushControl() || worked
 		worked = c.sender.busy() && c.sender.flush() || worked
+		worked = c.owner.serve() || worked
+		worked = c.client.flush() || worked
 		worked = !c.receiver.gated.Empty() && c.receiver.openGates() || worked
 		worked = c.pollTransfers() || worked
 		if c.life.phase != open {
@@ -84,22 +88,6 @@ func (c *Conn) readFrames(awaited *wait.Waiter, polls int) (worked bool) {
 		}
 	}
 	return worked
-}
-
-// flushControl sends the control frames that wait, and credit that is due.
-func (c *Conn) flushControl() (worked bool) {
-	sent := 0
-	for sent < len(c.control) && c.sendControl(c.control[sent]) {
-		sent++
-	}
-	if sent > 0 {
-		c.control = slices.Delete(c.control, 0, sent)
-	}
-	if a := &c.receiver.account; a.due() && c.life.phase < flushing && c.sendFrame(link.Header{Kind: kindCredit, Word: uint64(a.owed)}, nil) {
-		a.paid()
-		sent++
-	}
-	return sent > 0
 }
 
 // streamReady reports whether the stream that r is ordered after has done its work.

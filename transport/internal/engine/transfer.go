@@ -13,6 +13,19 @@ func (c *Conn) startTransfer(r *request, cp link.Copy) (route link.Route, err er
 	return route, err
 }
 
+// dropTransfer forgets a transfer that has ended, or that is only a wait for frames.
+func (r *request) dropTransfer() {
+	r.copying.Unlink()
+	r.transfer = nil
+}
+
+// moveAhead puts r's transfer, if it has one, ahead of those that stood behind its relay.
+func (c *Conn) moveAhead(r *request) {
+	if r.transfer != nil {
+		c.transfers.MoveToFront(&r.copying)
+	}
+}
+
 // pollTransfers passes over the transfers that wait, and works on the oldest of the others.
 func (c *Conn) pollTransfers() (worked bool) {
 	for r := range c.transfers.All {
@@ -22,8 +35,7 @@ func (c *Conn) pollTransfers() (worked bool) {
 			c.life.fault = err
 			return true
 		case err != nil || progress == link.Finished:
-			r.copying.Unlink()
-			r.transfer = nil
+			r.dropTransfer()
 			r.machine.transferred(err)
 			return true
 		case progress == link.Working:

@@ -34,7 +34,8 @@ func Dial(ctx context.Context, dial func(context.Context) (net.Conn, error), cfg
 	defer cancel()
 	socket, err := dial(ctx)
 	if err == nil {
-		return connect(ctx, socket, Dialling, cfg, setup)
+		cfg.MaxTotalUnexpectedBytes = 0 // which is a listener's
+		return connect(ctx, socket, Dialling, cfg, cfg.Limits(), setup)
 	}
 	// A socket can notice the deadline a moment before its context does.
 	if deadline, _ := ctx.Deadline(); ctx.Err() != nil || time.Until(deadline) <= 0 {
@@ -56,13 +57,19 @@ func ended(ctx context.Context) error {
 }
 
 // connect makes a connection over a socket, which it takes over.
-func connect(ctx context.Context, socket net.Conn, role Role, cfg engine.Config, setup Setup) (*engine.Conn, error) {
+func connect(ctx context.Context, socket net.Conn, role Role, cfg engine.Config, ours engine.Limits, setup Setup) (*engine.Conn, error) {
 	stop := context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Unix(1, 0)) })
-	l, theirs, err := setup(ctx, socket, role, cfg.Limits())
+	l, theirs, err := setup(ctx, socket, role, ours)
+	if ours.Full && err == nil { // the peer should have given up at our hello
+		l.Stop()
+		err = errors.Join(engine.ErrFull, l.Close())
+	}
 	switch inTime := stop(); {
 	case err != nil:
 		if _ = socket.Close(); !inTime {
 			err = ended(ctx)
+		} else if ours.Full {
+			err = engine.ErrFull
 		}
 		return nil, err
 	case !inTime:

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pinpool/pinpool/transport/internal/engine"
@@ -23,6 +24,8 @@ type Listener struct {
 	// Handshakes that have stalled wait on makeRoom, oldest first, and give up on a token.
 	makeRoom chan struct{}
 	ready    chan *engine.Conn
+	// conns counts the connections and the handshakes that may become one.
+	conns atomic.Int64
 
 	ctx    context.Context // ends with Close
 	cancel context.CancelFunc
@@ -102,10 +105,7 @@ func (l *Listener) serve() {
 func (l *Listener) takeSlot() bool {
 	for {
 		if len(l.slots) == cap(l.slots) {
-			select {
-			case l.makeRoom <- struct{}{}:
-			default:
-			}
+			l.endStalledHandshake()
 		}
 		select {
 		case l.slots <- struct{}{}:
@@ -117,13 +117,39 @@ func (l *Listener) takeSlot() bool {
 	}
 }
 
+func (l *Listener) endStalledHandshake() {
+	select {
+	case l.makeRoom <- struct{}{}:
+	default:
+	}
+}
+
+// takePlace reports whether there is room for one more connection under MaxConns.
+func (l *Listener) takePlace() bool {
+	for n := l.conns.Load(); l.cfg.MaxConns == 0 || n < int64(l.cfg.MaxConns); n = l.conns.Load() {
+		if l.conns.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+	l.endStalledHandshake()
+	return false
+}
+
+func (l *Listener) leavePlace() { l.conns.Add(-1) }
+
 func (l *Listener) admit(socket net.Conn) {
 	defer func() { <-l.slots }()
-	c, err := l.shakeHands(socket)
+	ours := l.cfg.Limits()
+	ours.Full = !l.takePlace()
+	c, err := l.shakeHands(socket, ours)
 	if err != nil {
+		if !ours.Full {
+			l.leavePlace()
+		}
 		l.reject(err)
 		return
 	}
+	c.WhenGone(l.leavePlace)
 	select {
 	case l.ready <- c:
 	case <-l.ctx.Done():
@@ -133,7 +159,7 @@ func (l *Listener) admit(socket net.Conn) {
 
 // shakeHands makes room for another peer once it has had a fair part of its time,
 // so that peers that stall cannot keep out those that would not.
-func (l *Listener) shakeHands(socket net.Conn) (*engine.Conn, error) {
+func (l *Listener) shakeHands(socket net.Conn, ours engine.Limits) (*engine.Conn, error) {
 	ctx, abort := context.WithCancelCause(l.ctx)
 	ctx, cancel := withDeadline(ctx, l.cfg)
 	defer cancel()
@@ -145,7 +171,7 @@ func (l *Listener) shakeHands(socket net.Conn) (*engine.Conn, error) {
 		case <-ctx.Done():
 		}
 	}).Stop()
-	return connect(ctx, socket, Listening, l.cfg, l.setup)
+	return connect(ctx, socket, Listening, l.cfg, ours, l.setup)
 }
 
 func (l *Listener) reject(err error) {

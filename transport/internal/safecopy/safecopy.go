@@ -23,6 +23,12 @@ func Copy(dst, src []byte) (err error) {
 	return nil
 }
 
+// Append is the built-in append, with ErrFault in place of a crash.
+func Append(dst, src []byte) (_ []byte, err error) {
+	defer End(Begin(), &err)
+	return append(dst, src...), nil
+}
+
 // CopyLarge is Copy for all or a piece of a large message of whole bytes. dst is at least as long as src.
 func CopyLarge(dst, src []byte, whole int) (err error) {
 	defer End(Begin(), &err)
@@ -31,7 +37,7 @@ func CopyLarge(dst, src []byte, whole int) (err error) {
 }
 
 // Begin and End guard the rest of a function, for one that cannot afford a call
-// of Copy. The only access in it that may fault is a copy, before any other effect.
+// of Copy. Only a copy in it may fault, and what follows that is left out.
 //
 //	defer safecopy.End(safecopy.Begin(), &err)
 func Begin() (before bool) { return debug.SetPanicOnFault(true) }

@@ -5,7 +5,6 @@ import (
 	"io"
 	"slices"
 
-	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
 )
 
@@ -90,7 +89,7 @@ func (a *side) auditProgress() {
 		case stalled[r.tag], r.source.large() && (r.source.claimed > 0 || !isWanted(r.tag)):
 		case small+claimed+large*largeCost >= limit:
 			a.reach(waitsForCredit)
-		case large > link.Tickets:
+		case large > defaultLargeMessages:
 			a.reach(waitsForTicket)
 		default:
 			a.failf("%v waits for no reason", r)

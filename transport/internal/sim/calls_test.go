@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 
-	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
 )
 
@@ -202,7 +201,7 @@ func (a *side) retry() {
 
 // flood uses up the tickets with a tag that only ProbeAny takes.
 func (a *side) flood() {
-	for range link.Tickets + 20 {
+	for range defaultLargeMessages + 20 {
 		s := a.newSource(99, true, false)
 		s.sluggish = false
 		q := &request{side: a, tag: s.tag, buffer: s.buffer, source: s}

@@ -43,7 +43,10 @@ func (s *source) cost() int {
 	return len(s.bytes) + 256
 }
 
-const largeCost = 428
+const (
+	largeCost            = 428
+	defaultLargeMessages = 1024
+)
 
 // A run is one send, receive or probe.
 type run struct {

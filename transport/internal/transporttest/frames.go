@@ -21,6 +21,14 @@ const (
 	FrameCredit
 	FrameHalt
 	FrameBundle
+	FrameDescription
+	FrameExpose
+	FrameRevoke
+	FrameLetGo
+	FrameAsk
+	FrameServed
+	FrameVerdict
+	FrameWrite
 )
 
 // Words encodes values as the wire formats do.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
 )
 
@@ -136,9 +135,9 @@ func manyLargeSends(f *Fixture) {
 	a, b := f.Pair()
 	size := a.EagerLimit() + 1
 	src, got := f.Buffer(Pool, size, 1).Bytes, f.Buffer(Pool, size, 0).Bytes
-	sends := make([]transport.Request, link.Tickets+10)
+	sends := make([]transport.Request, defaultLargeMessages+10)
 	for i := range sends {
-		if i == link.Tickets {
+		if i == defaultLargeMessages {
 			f.Sync(a, b) // up to here, other tags pass
 		}
 		sends[i] = f.StartSend(a, 1, src)
@@ -152,3 +151,5 @@ func manyLargeSends(f *Fixture) {
 		f.Wait(send)
 	}
 }
+
+const defaultLargeMessages = 1024

@@ -45,12 +45,30 @@ type sleeper struct {
 	ofWatch, ofWaiter list.Node[sleeper]
 	token             chan struct{}
 	waiter            *Waiter
+	subscriber        Subscriber // if it is no goroutine
+}
+
+// A Subscriber hears of a Waiter's End, under the connection's lock.
+type Subscriber interface{ Ended() }
+
+// A Subscription is a Subscriber's place among those who wait.
+type Subscription struct{ sleeper sleeper }
+
+// Subscribe has to hear of the next End of a pending r.
+func (r *Waiter) Subscribe(place *Subscription, to Subscriber) {
+	s := &place.sleeper
+	s.ofWaiter.Owner, s.subscriber = s, to
+	r.sleepers.Push(&s.ofWaiter)
 }
 
 func (s *sleeper) wake() {
 	s.ofWatch.Unlink()
 	s.ofWaiter.Unlink()
-	s.token <- struct{}{}
+	if s.subscriber != nil {
+		s.subscriber.Ended()
+	} else {
+		s.token <- struct{}{}
+	}
 }
 
 // maxSpareSleepers bounds what a connection keeps from its busiest moment.
@@ -200,9 +218,11 @@ func (w *Watch) park(ctx context.Context, r *Waiter) {
 	s.waiter = r
 	w.sleepers.Push(&s.ofWatch)
 	r.sleepers.Push(&s.ofWaiter)
+	w.parked++
 	w.mu.Unlock()
 	w.process.Park(s.token, done)
 	w.mu.Lock()
+	w.parked--
 	s.ofWatch.Unlink()
 	s.ofWaiter.Unlink()
 	if len(s.token) > 0 { // ctx came first

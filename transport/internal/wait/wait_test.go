@@ -104,6 +104,8 @@ func (c *conn) Step(*Waiter, int) link.Progress {
 	return link.Working
 }
 
+func (c *conn) AwaitsPeer() bool { return false }
+
 func (c *conn) Busy() bool { return false }
 func (c *conn) Lost(error) { c.watch.Stop() }
 func (c *conn) Arm()       { c.armed, c.arms = true, c.arms+1 }

@@ -5,7 +5,7 @@
 //
 //   - a waiter that drives it: it polls the link and does the work, for everyone;
 //   - the process's poller, while there are more waiters than processors;
-//   - its timer, between the calls of a program that keeps calling;
+//   - its timer, between the calls of a program that keeps calling, or of a Group that polls it;
 //   - its goroutine, which sleeps on the armed link.
 //
 // Arming comes last, since it costs the peer a system call for each message.
@@ -29,6 +29,8 @@ type Worker interface {
 	Step(awaited *Waiter, polls int) link.Progress
 	// Busy reports whether there is more to do than to wait for frames.
 	Busy() bool
+	// AwaitsPeer reports whether something is under way that only the peer's engine can end.
+	AwaitsPeer() bool
 	// Lost says that the link's Sleep has failed.
 	Lost(err error)
 }
@@ -58,6 +60,8 @@ type Watch struct {
 	period      time.Duration
 
 	sleepers      list.List[sleeper] // oldest first
+	parked        int                // the sleepers, and those that have been woken and are not back yet
+	resting       int                // members of groups, which count as sleepers
 	spareSleepers spare.Stack[*sleeper]
 	recent        history
 	own           ownContext
@@ -79,8 +83,17 @@ func (w *Watch) Stop() {
 // Leave ends every call that may have made work or has waited.
 func (w *Watch) Leave() {
 	w.attended = true
-	if !w.ticking || !w.sleepers.Empty() {
+	if !w.ticking || w.hasSleepers() {
 		w.settle()
+	}
+}
+
+func (w *Watch) hasSleepers() bool { return !w.sleepers.Empty() || w.resting > 0 }
+
+// Enlist wakes a sleeper to drive, since much work is coming, for which the link would ring again and again.
+func (w *Watch) Enlist() {
+	if s := w.sleepers.First(); s != nil && !w.driving {
+		s.wake()
 	}
 }
 
@@ -89,7 +102,7 @@ func (w *Watch) Leave() {
 func (w *Watch) OnTimer() bool { return w.ticking && !w.armed && !w.driving }
 
 // HasWaiters reports whether some goroutine waits on the connection.
-func (w *Watch) HasWaiters() bool { return w.driving || !w.sleepers.Empty() }
+func (w *Watch) HasWaiters() bool { return w.driving || w.parked > 0 }
 
 // Contended reports whether others need the processor or the core, as far as the last look and the poller tell.
 func (w *Watch) Contended() bool { return w.recent.contended || w.process.poller.count.Load() > 0 }
@@ -120,7 +133,7 @@ func (w *Watch) withPoller() bool { return !w.sleepers.Empty() && w.polled.Load(
 func (w *Watch) settle() {
 	switch {
 	case w.driving || (w.armed || w.withPoller()) && !w.worker.Busy():
-	case w.sleepers.Empty():
+	case !w.hasSleepers():
 		w.tickIn(firstTick)
 	case w.arm():
 		w.ticking = false
@@ -160,7 +173,7 @@ func (w *Watch) tick() {
 	}
 	defer w.mu.Unlock()
 	w.ticking = false
-	if w.attended && (w.driving || w.sleepers.Empty()) {
+	if w.attended && (w.driving || !w.hasSleepers()) {
 		w.tickIn(min(max(2*w.period, firstTick), lastTick))
 	}
 	if !w.withPoller() || w.worker.Busy() {
@@ -191,7 +204,7 @@ func (w *Watch) catchUp() {
 		if worked {
 			w.process.StepAside(w.mu)
 		}
-		if w.sleepers.Empty() && (w.attended || attended && !worked) {
+		if !w.hasSleepers() && (w.attended || attended && !worked) {
 			w.tickIn(firstTick)
 			return
 		}

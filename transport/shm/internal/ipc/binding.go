@@ -72,7 +72,7 @@ var (
 
 func (b *binding) Start(c link.Copy) (link.Transfer, link.Route, error) {
 	switch {
-	case c.Remote.Path != link.DeviceIPC:
+	case c.Remote.Path != link.DeviceIPC || c.Remote.List != nil:
 		return nil, route, errHostBuffer
 	case b.lane.Forbidden:
 		return nil, route, errForbidden

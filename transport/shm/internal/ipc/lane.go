@@ -161,8 +161,8 @@ func (l *Lane) Notice(notice []byte) error {
 // process's kernels, which may be waiting for the connection, so it has a goroutine of its own.
 func (l *Lane) forget(id link.AllocationID) {
 	l.mu.Lock()
-	// The notice can overtake a withdrawn offer of the allocation. There are at most as many of those as tickets.
-	l.freed = append(l.freed[max(len(l.freed)+1-link.Tickets, 0):], id)
+	// The notice can overtake a withdrawn offer of the allocation. There are at most as many of those as offers.
+	l.freed = append(l.freed[max(len(l.freed)+1-link.MaxOffers, 0):], id)
 	gpus := slices.Collect(maps.Values(l.gpus))
 	l.mu.Unlock()
 

@@ -1,0 +1,86 @@
+package scatter
+
+// A List is host memory of this process in a Shape. The zero value is empty.
+type List struct {
+	Shape
+	// Parts has the memory of each part, from the start of its first piece to the end of its last.
+	Parts [][]byte
+}
+
+// Add appends b, as a part of its own unless it continues the last.
+func (l *List) Add(b []byte) {
+	if len(b) == 0 {
+		return
+	}
+	if i := len(l.Parts) - 1; i >= 0 && l.parts[i].stride == 0 {
+		if last := l.Parts[i]; cap(last)-len(last) >= len(b) && &last[:len(last)+1][len(last)] == &b[0] {
+			l.Parts[i] = last[:len(last)+len(b)]
+			l.parts[i].end += len(b)
+			return
+		}
+	}
+	l.Parts = append(l.Parts, b)
+	l.add(1, len(b), 0)
+}
+
+// AddStrided appends pieces of b, whose Reach is within it.
+func (l *List) AddStrided(b []byte, count, length, stride int) {
+	if count == 1 || stride == length {
+		l.Add(b[:count*length])
+		return
+	}
+	l.Parts = append(l.Parts, b[:(count-1)*stride+length])
+	l.add(count, length, stride)
+}
+
+// AddExtent appends an extent that lies within another list.
+func (l *List) AddExtent(from *List, e Extent) {
+	for c := from.Cursor(nil, e.Offset); e.Len > 0; {
+		part, offset, count, length, stride := c.take(e.Len)
+		l.AddStrided(from.Parts[part][offset:], count, length, stride)
+		e.Len -= count * length
+	}
+}
+
+// Reset empties l, which keeps no memory alive from then on.
+func (l *List) Reset() {
+	clear(l.Parts)
+	l.Parts = l.Parts[:0]
+	l.reset()
+}
+
+// Gather fills dst from the memory of parts, and moves past those bytes.
+func (c *Cursor) Gather(dst []byte, parts [][]byte) {
+	for len(dst) > 0 {
+		part, offset, count, length, stride := c.take(len(dst))
+		copyPieces(dst, length, parts[part][offset:], stride, count, length)
+		dst = dst[count*length:]
+	}
+}
+
+// Scatter puts all of src into the memory of parts, and moves past those bytes.
+func (c *Cursor) Scatter(parts [][]byte, src []byte) {
+	for len(src) > 0 {
+		part, offset, count, length, stride := c.take(len(src))
+		copyPieces(parts[part][offset:], stride, src, length, count, length)
+		src = src[count*length:]
+	}
+}
+
+// copyPieces spares the commonest elements of a grid a call each, so that many of their cache misses overlap.
+func copyPieces(dst []byte, dstStride int, src []byte, srcStride, count, length int) {
+	switch length {
+	case 4:
+		for i := range count {
+			*(*[4]byte)(dst[i*dstStride:]) = [4]byte(src[i*srcStride:])
+		}
+	case 8:
+		for i := range count {
+			*(*[8]byte)(dst[i*dstStride:]) = [8]byte(src[i*srcStride:])
+		}
+	default:
+		for i := range count {
+			copy(dst[i*dstStride:][:length], src[i*srcStride:])
+		}
+	}
+}

@@ -1,0 +1,240 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/scatter"
+	"github.com/pinpool/pinpool/internal/spare"
+)
+
+// Buf is transport.Buf: Host, unless it has one of the other fields.
+type Buf struct {
+	Host     []byte
+	Device   link.DeviceMemory
+	composed *composition
+}
+
+// A composition is a Buf that is made of others. It is looked into only when it is used.
+type composition struct {
+	parts []Buf // of a list
+
+	// Any other has count pieces of base, from offset on. A slice is a single piece.
+	base                          *Buf
+	offset, count, length, stride int
+}
+
+// List is transport.List.
+func List(parts []Buf) Buf { return Buf{composed: &composition{parts: parts}} }
+
+// Strided is transport.Strided.
+func Strided(b Buf, count, length, stride int) Buf { return b.cut(0, count, length, stride) }
+
+// Slice is transport.Buf.Slice.
+func (b Buf) Slice(offset, length int) Buf { return b.cut(offset, 1, length, 0) }
+
+func (b Buf) cut(offset, count, length, stride int) Buf {
+	if b.composed == nil && count == 1 && offset >= 0 && length >= 0 && length <= b.Len()-offset {
+		if b.Device != nil {
+			return Buf{Device: deviceSlice{b.Device, offset, length}}
+		}
+		return Buf{Host: b.Host[offset:][:length]}
+	}
+	return Buf{composed: &composition{base: new(b), offset: offset, count: count, length: length, stride: stride}}
+}
+
+type deviceSlice struct {
+	whole          link.DeviceMemory
+	offset, length int
+}
+
+func (s deviceSlice) Span() link.Span {
+	span := s.whole.Span()
+	if span.Backend == nil || int(span.Region.Len) < s.offset+s.length {
+		return link.Span{}
+	}
+	span.Region.Addr, span.Region.Len = span.Region.Addr+uintptr(s.offset), uintptr(s.length)
+	return span
+}
+
+func (b *Buf) plain() bool { return b.Device == nil && b.composed == nil }
+
+// Len is the size of b in bytes, or 0 if it is bad.
+func (b Buf) Len() int {
+	switch {
+	case b.Device != nil:
+		return int(b.Device.Span().Region.Len)
+	case b.composed == nil:
+		return len(b.Host)
+	}
+	l, err := flatten(&b)
+	if err != nil {
+		return 0
+	}
+	defer recycleList(l)
+	return l.Len()
+}
+
+var spareLists spare.Pool[scatter.List]
+
+func recycleList(l *scatter.List) {
+	l.Reset()
+	spareLists.Put(l)
+}
+
+// A flattener turns a composition into a list. A list may contain itself, or
+// the same list again and again, so it bounds both its depth and its work.
+type flattener struct {
+	depth, steps int
+	// The last base that was composed itself. A list often has many slices of one.
+	base     *composition
+	baseList *scatter.List
+}
+
+const (
+	maxDepth = 32
+	maxSteps = 8 * scatter.MaxParts
+)
+
+var (
+	errTooManyParts = fmt.Errorf("%w: a Buf has more than %d parts; use several requests, or Strided for pieces at equal distances",
+		ErrLimit, scatter.MaxParts)
+	errTooDeep      = fmt.Errorf("%w: a Buf is nested more than %d deep; see that no List contains itself", ErrLimit, maxDepth)
+	errPartOnDevice = fmt.Errorf("transport: a List or Strided of GPU memory; send each part by itself: %w", errors.ErrUnsupported)
+)
+
+// flatten returns a list that the caller recycles.
+func flatten(b *Buf) (*scatter.List, error) {
+	var f flattener
+	defer f.forgetBase()
+	return f.newList(b)
+}
+
+func (f *flattener) newList(b *Buf) (*scatter.List, error) {
+	l := spareLists.Take()
+	if err := f.add(l, b); err != nil {
+		recycleList(l)
+		return nil, err
+	}
+	return l, nil
+}
+
+func (f *flattener) forgetBase() {
+	if f.base != nil {
+		recycleList(f.baseList)
+	}
+}
+
+func (f *flattener) add(l *scatter.List, b *Buf) (err error) {
+	f.depth++
+	switch c := b.composed; {
+	case b.Device != nil && b.Device.Span().Backend == nil:
+		err = errNoDeviceMemory
+	case b.Device != nil:
+		err = errPartOnDevice
+	case c == nil:
+		l.Add(b.Host)
+	case f.depth > maxDepth:
+		err = errTooDeep
+	case c.base == nil:
+		err = f.addParts(l, c.parts)
+	default:
+		err = f.addPieces(l, c)
+	}
+	if f.depth--; err == nil {
+		err = f.step(l, 1)
+	}
+	return err
+}
+
+func (f *flattener) step(l *scatter.List, steps int) error {
+	if f.steps += steps; f.steps > maxSteps || l.Count() > scatter.MaxParts {
+		return errTooManyParts
+	}
+	return nil
+}
+
+func (f *flattener) addParts(l *scatter.List, parts []Buf) error {
+	if len(parts) > scatter.MaxParts {
+		return errTooManyParts
+	}
+	for i := range parts {
+		if b := &parts[i]; b.plain() {
+			l.Add(b.Host)
+		} else if err := f.add(l, b); errors.Is(err, ErrLimit) {
+			return err
+		} else if err != nil {
+			return fmt.Errorf("part %d of a List: %w", i, err)
+		}
+	}
+	return f.step(l, len(parts))
+}
+
+func (f *flattener) addPieces(l *scatter.List, c *composition) error {
+	if c.base.Device != nil {
+		if err := c.check(c.base.Len()); err != nil && c.base.Len() > 0 {
+			return err
+		}
+		return f.add(l, c.base)
+	}
+	host, from := c.base.Host, (*scatter.List)(nil)
+	size := len(host)
+	if c.base.composed != nil {
+		if err := f.useBase(c.base); err != nil {
+			return err
+		}
+		if from, size = f.baseList, f.baseList.Len(); from.Pieces() == 1 {
+			host, from = from.Parts[0], nil
+		}
+	}
+	switch err := c.check(size); {
+	case err != nil || c.count == 0 || c.length == 0:
+		return err
+	case from == nil:
+		l.AddStrided(host[c.offset:], c.count, c.length, c.stride)
+		return nil
+	case c.count > scatter.MaxParts:
+		return errTooManyParts
+	}
+	for i := range c.count {
+		before := l.Count()
+		l.AddExtent(from, scatter.Extent{Offset: c.offset + i*c.stride, Len: c.length})
+		if err := f.step(l, 1+l.Count()-before); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *flattener) useBase(b *Buf) error {
+	if b.composed == f.base {
+		return nil
+	}
+	l, err := f.newList(b)
+	if err == nil {
+		f.forgetBase()
+		f.base, f.baseList = b.composed, l
+	}
+	return err
+}
+
+// check reports pieces that do not lie in a base of size bytes.
+func (c *composition) check(size int) error {
+	_, fits := scatter.Reach(c.count, c.length, c.stride, math.MaxInt)
+	if empty := c.count == 0 || c.length == 0; empty {
+		fits = min(c.count, c.length, c.stride) >= 0
+	} else if fits {
+		size -= (c.count-1)*c.stride + c.length
+	}
+	switch {
+	case fits && 0 <= c.offset && c.offset <= size:
+		return nil
+	case c.count == 1 && c.stride == 0:
+		return fmt.Errorf("%w: Slice(%d, %d) of a Buf of %d bytes; give an offset and a length that lie within it",
+			ErrInvalid, c.offset, c.length, c.base.Len())
+	}
+	return fmt.Errorf("%w: Strided with %d pieces of %d bytes, %d apart, in a Buf of %d; the pieces must lie within it, and not overlap",
+		ErrInvalid, c.count, c.length, c.stride, c.base.Len())
+}

@@ -1,0 +1,174 @@
+package engine
+
+import (
+	"github.com/pinpool/pinpool/access"
+	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/scatter"
+	"github.com/pinpool/pinpool/internal/spare"
+	"github.com/pinpool/pinpool/transport/internal/list"
+)
+
+// Without a direct way, the owner's engine serves a window. Its work is cut small, so that it
+// needs no credit and is never called off: a frame that writes carries its own extents,
+// and a read is a series of asks, which are answered in order with their bytes or a verdict.
+const (
+	maxAsks     = 32 // that are not answered yet
+	maxAskBytes = 256 << 10
+	maxExtents  = 256 // of a frame
+)
+
+// An ask is the peer's. One for no bytes gets a verdict on all that came before it.
+type ask struct {
+	node     list.Node[ask]
+	window   *window // nil if it only asks whether all windows have been announced
+	id       WindowID
+	optional bool // the peer can read directly, and asks in case a goroutine here is waiting anyway
+	extents  extentBuffer
+
+	size, sent int
+	walk       *walk
+	faulted    bool
+}
+
+var spareAsks spare.Pool[ask]
+
+func (o *owner) onAsk(f *link.Frame) (err error) {
+	if o.waiting == maxAsks {
+		return link.Violation("more than %d asks at once", maxAsks)
+	}
+	a := spareAsks.Take()
+	a.node.Owner, a.optional, a.window, a.size, a.sent = a, f.Word != 0, nil, 0, 0
+	o.asks.Push(&a.node)
+	if o.waiting++; f.Ticket == 0 {
+		return nil
+	}
+	if a.window, err = o.find(f); err != nil {
+		return err
+	}
+	a.id = a.window.id
+	if a.size, err = a.extents.parse(f.Payload, a.window.payload.len()); err != nil {
+		return err
+	}
+	if a.size > 0 && a.window.rights&access.RemoteRead == 0 || a.size > maxAskBytes {
+		return link.Violation("it asks for %d bytes of a window with the rights %v", a.size, a.window.rights)
+	}
+	if a.size > o.conn.maxPayload {
+		o.conn.watch.Enlist()
+	}
+	return nil
+}
+
+// serve sends a bounded number of frames.
+func (o *owner) serve() (worked bool) {
+	c := o.conn
+	for range framesPerStep {
+		// A verdict must not overtake the announcement of a window.
+		if a := o.asks.First(); a == nil || !c.control.Empty() || c.life.phase >= flushing || !o.answer(a) {
+			break
+		}
+		worked = true
+	}
+	return worked
+}
+
+// answer sends the next frame for a, or reports that there is no room.
+func (o *owner) answer(a *ask) bool {
+	c, w, result := o.conn, a.window, served
+	switch {
+	case w == nil:
+	case w.id != a.id || w.state != windowOpen:
+		result = revoked
+	case a.faulted || a.size == 0 && w.broken:
+		result = faulted
+	case a.optional && a.sent == 0 && (!c.watch.HasWaiters() || c.watch.Contended()):
+		result = declined
+	case a.size > 0:
+		sent, err := o.sendBytes(a)
+		if err == nil {
+			return sent
+		}
+		a.faulted, result = true, faulted
+	}
+	if !c.sendFrame(link.Header{Kind: kindVerdict, Word: uint64(result)}, nil) {
+		return false
+	}
+	o.drop(a)
+	return true
+}
+
+func (o *owner) sendBytes(a *ask) (sent bool, err error) {
+	c, p := o.conn, &a.window.payload
+	if a.walk == nil {
+		a.walk = newWalk(p.Shape().Cursor(a.extents.all(), 0), 0)
+	}
+	var one [1][]byte
+	data, err := a.walk.next(p.parts(&one), a.sent, min(a.size-a.sent, c.maxPayload))
+	if err == nil {
+		sent, err = c.sendUsersFrame(link.Header{Kind: kindServed}, data)
+	}
+	if sent {
+		if a.sent += len(data); a.sent == a.size {
+			o.drop(a)
+		}
+	}
+	return sent, err
+}
+
+func (o *owner) drop(a *ask) {
+	if a.node.Unlink(); a.walk != nil {
+		a.walk.recycle()
+	}
+	a.walk, a.window, a.faulted = nil, nil, false
+	o.waiting--
+	spareAsks.Put(a)
+}
+
+// onWrite puts the bytes of one frame into a window. The writer learns of a failure from its last ask.
+func (o *owner) onWrite(f *link.Frame) error {
+	w, err := o.find(f)
+	if err != nil {
+		return err
+	}
+	if !w.rights.Writes() || f.Word > uint64(len(f.Payload)/extentSize) {
+		return link.Violation("a write of %d extents, to a window with the rights %v", f.Word, w.rights)
+	}
+	extents := spareExtents.Take()
+	defer spareExtents.Put(extents)
+	data := f.Payload[f.Word*extentSize:]
+	switch size, err := extents.parse(f.Payload[:f.Word*extentSize], w.payload.len()); {
+	case err != nil:
+		return err
+	case size != len(data):
+		return link.Violation("a write of %d bytes to extents of %d", len(data), size)
+	case w.state == windowOpen:
+		var one [1][]byte
+		cursor := w.payload.Shape().Cursor(extents.all(), 0)
+		w.broken = scatterSafely(&cursor, w.payload.parts(&one), data, 0) != nil || w.broken
+	}
+	return nil
+}
+
+// An extentBuffer holds the extents of one frame, which the peer could change in place.
+type extentBuffer struct {
+	count   int
+	extents [maxExtents]scatter.Extent
+}
+
+var spareExtents spare.Pool[extentBuffer]
+
+func (b *extentBuffer) all() []scatter.Extent { return b.extents[:b.count] }
+
+// parse returns the sum of the extents, which have to lie in a window of a size.
+func (b *extentBuffer) parse(encoded []byte, size int) (sum int, err error) {
+	if b.count = len(encoded) / extentSize; b.count > maxExtents || len(encoded)%extentSize != 0 {
+		return 0, link.Violation("%d bytes of extents", len(encoded))
+	}
+	for i := range b.count {
+		e := extentAt(encoded[i*extentSize:])
+		if e.Offset < 0 || e.Len < 0 || e.Len > min(size-e.Offset, maxAskBytes) {
+			return 0, link.Violation("the extent %v of a window of %d bytes", e, size)
+		}
+		b.extents[i], sum = e, sum+e.Len
+	}
+	return sum, nil
+}
