@@ -75,6 +75,9 @@ func (ex *exports) find(key exportKey) (*export, error) {
 	if e, ok := ex.passed.Get(key); ok {
 		return e, nil
 	}
+	if key.file.size == 0 { // which cannot be mapped
+		return nil, errBeyondFile
+	}
 	if !ex.makeRoom() {
 		return nil, errAllSegmentsBusy
 	}

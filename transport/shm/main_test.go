@@ -98,6 +98,10 @@ func TestFaults(t *testing.T) { eachSetting(t, (*tt.Transport).Faults, plain, pu
 
 func TestSoak(t *testing.T) { eachSetting(t, (*tt.Transport).Soak, plain, pushing, mixed) }
 
+func TestRevoking(t *testing.T) {
+	eachSetting(t, func(setting *tt.Transport, t *testing.T) { setting.Revoking(t, 50_000) }, plain, pushing, copyOnly)
+}
+
 var hugeMapped = flag.Bool("huge.mapped", false, "also send 2 GiB from a memfd, which takes that much memory")
 
 func TestHugeMessage(t *testing.T) {

@@ -40,18 +40,20 @@ func mapped(dir string, prot int) func(*testing.T) []byte {
 	}
 }
 
+func sourceInPool(t *testing.T, size int) []byte {
+	p, err := mpool.New(mpool.Config{})
+	check(t, err)
+	b, err := p.Alloc(size)
+	check(t, err)
+	t.Cleanup(func() { b.Free(); check(t, p.Close()) })
+	return fill(b.Bytes(), 1)
+}
+
 var sources = map[string]func(*testing.T) []byte{
-	"heap":      func(*testing.T) []byte { return fill(make([]byte, large), 1) },
-	"anonymous": func(t *testing.T) []byte { return fill(verbstest.Anonymous(t, large), 1) },
-	"constant":  func(*testing.T) []byte { return unsafe.Slice(unsafe.StringData(constant), len(constant)) },
-	"pool": func(t *testing.T) []byte {
-		p, err := mpool.New(mpool.Config{})
-		check(t, err)
-		b, err := p.Alloc(large)
-		check(t, err)
-		t.Cleanup(func() { b.Free(); check(t, p.Close()) })
-		return fill(b.Bytes(), 1)
-	},
+	"heap":                    func(*testing.T) []byte { return fill(make([]byte, large), 1) },
+	"anonymous":               func(t *testing.T) []byte { return fill(verbstest.Anonymous(t, large), 1) },
+	"constant":                func(*testing.T) []byte { return unsafe.Slice(unsafe.StringData(constant), len(constant)) },
+	"pool":                    func(t *testing.T) []byte { return sourceInPool(t, large) },
 	"shared memory":           mapped("/dev/shm", unix.PROT_READ|unix.PROT_WRITE),
 	"disk file":               mapped(verbstest.DiskDir(), unix.PROT_READ|unix.PROT_WRITE),
 	"read-only shared memory": mapped("/dev/shm", unix.PROT_READ),

@@ -4,7 +4,8 @@
 // queue pair, and then only serves to tell when the peer is gone. Small messages
 // are copied through buffers that are registered once. The receiver fetches
 // large ones with RDMA reads, under keys that can only read, from the cache that
-// all connections on a device share. No peer is ever allowed to write.
+// all connections on a device share. A peer gets a key that writes only for a
+// window, and only with [Config.AllowPush].
 //
 // A [Config.Secret] authenticates the peer. RDMA traffic is not encrypted.
 //

@@ -74,6 +74,11 @@ func (cl *client) onExpose(f *link.Frame) (err error) {
 		cl.byID = map[WindowID]*peerWindow{}
 	}
 	cl.byTicket[i], cl.byID[w.id], cl.newest = w, w, w.id
+	for _, a := range cl.asks {
+		if a.use != nil && a.use.hasLearnedOfWindow() {
+			a.use.find()
+		}
+	}
 	return nil
 }
 

@@ -44,7 +44,8 @@
 //	match.go, message.go         posted receives and unexpected messages
 //	probe.go, view.go            claimed messages; reading one in place
 //	abandon.go                   messages that are dropped when they come
-//	window.go, serve.go          this side's windows; serving them by frames
+//	window.go, grant.go          this side's windows; their memory and rights
+//	serve.go                     serving them by frames
 //	use.go, client.go            one read or write of the peer's; what all of them share
 //	transfer.go                  the copies that the lane runs
 //	buf.go, payload.go, bind.go  what the user gives; a request's memory; preparing it for the lane

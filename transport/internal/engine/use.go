@@ -181,6 +181,9 @@ func (u *use) start() {
 	u.conn.client.flush()
 }
 
+// hasLearnedOfWindow reports whether u needs no verdict after all, for which the owner would have to be awake.
+func (u *use) hasLearnedOfWindow() bool { return u.state == useLooking && u.id <= u.conn.client.newest }
+
 var errOwnerServes = errors.New("transport: the window's owner gives no direct way to it: the connection has none, " +
 	"the memory could not be registered, or for a write, the owner's Config lacks AllowPush")
 
@@ -289,6 +292,9 @@ func (u *use) serve(why error) {
 func (u *use) sendNext() bool {
 	cl := &u.conn.client
 	switch {
+	case u.hasLearnedOfWindow():
+		u.find()
+		return true
 	case u.state == useLooking || u.state == useConfirming:
 		var ticket link.Ticket
 		if u.window != nil {

@@ -8,10 +8,8 @@ import (
 	"sync/atomic"
 
 	"github.com/pinpool/pinpool/access"
-	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/spare"
-	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport/internal/list"
 	"github.com/pinpool/pinpool/transport/internal/wait"
 )
@@ -43,12 +41,8 @@ type window struct {
 	ticket link.Ticket
 	state  windowState
 
-	payload payload
-	rights  access.Flags
-	binding link.Binding
-	effort  link.Effort
-	direct  access.Flags // the rights that the peer has through its lane
-	path    link.Path
+	grant
+	path link.Path
 
 	unsent *notice     // that announces it
 	held   wait.Waiter // pending while the peer may write directly
@@ -95,8 +89,8 @@ func (c *Conn) Expose(b Buf, rights access.Flags) (Window, error) {
 	if b.Device != nil {
 		return Window{}, errWindowOnDevice
 	}
-	w := window{conn: c, rights: rights & windowRights}
-	if err := w.payload.open(&b); err != nil {
+	g := grant{rights: rights & windowRights}
+	if err := g.payload.open(&b); err != nil {
 		return Window{}, err
 	}
 	c.mu.Lock()
@@ -106,17 +100,17 @@ func (c *Conn) Expose(b Buf, rights access.Flags) (Window, error) {
 	}
 	err := c.owner.admit()
 	if err == nil {
-		if err = w.bind(); err == nil {
+		if err = g.bind(c); err == nil {
 			err = c.owner.admit()
 		}
 	}
 	if err != nil {
-		if c.closePayload(&w.payload); w.binding != nil {
-			c.outside(w.binding.Release)
+		if c.closePayload(&g.payload); g.binding != nil {
+			c.outside(g.binding.Release)
 		}
 		return Window{}, err
 	}
-	return c.owner.announce(&w), nil
+	return c.owner.announce(&g), nil
 }
 
 func (o *owner) admit() error {
@@ -131,79 +125,14 @@ func (o *owner) admit() error {
 	return nil
 }
 
-// bind gives w as many of its rights directly as the lane will, and checks that its
-// memory allows the others. It may let go of the lock.
-func (w *window) bind() error {
-	c := w.conn
-	if w.payload.len() == 0 {
-		return nil
-	}
-	try := func(effort link.Effort) (err error) {
-		for _, rights := range [...]access.Flags{w.rights, w.rights &^ access.RemoteWrite} {
-			if c.lane == nil || rights == 0 || err != nil && rights == w.rights {
-				break
-			}
-			var b link.Binding
-			if b, err = c.lane.Bind(w.payload.Buffer, rights, effort); err == nil {
-				w.binding, w.effort, w.direct = b, effort, rights
-			}
-			if err == nil || err == link.ErrSlow { //nolint:errorlint // see link.Lane
-				break
-			}
-		}
-		return err
-	}
-	slow := try(link.Quick) == link.ErrSlow //nolint:errorlint // see link.Lane
-	if w.direct == w.rights {
-		return nil
-	}
-	var err error
-	c.outside(func() {
-		if slow {
-			_ = try(link.Full) // the peer then asks for frames
-		}
-		if w.direct != w.rights {
-			err = checkProtection(&w.payload, w.rights)
-		}
-	})
-	return err
-}
-
-// checkProtection asks the kernel, once for each mapping in a row, whether host memory is there and allows some rights.
-func checkProtection(p *payload, rights access.Flags) error {
-	var one [1][]byte
-	var good rcache.Range
-	for _, b := range p.parts(&one) {
-		r := rcache.RangeOf(b)
-		if good.Contains(r) || goheap.Contains(b) {
-			continue
-		}
-		for addr := r.Addr; addr < r.End(); addr = good.End() {
-			m, err := access.Query(addr)
-			switch {
-			case errors.Is(err, access.ErrUnmapped):
-				return fmt.Errorf("%w; Expose found nothing mapped at %#x", ErrStale, addr)
-			case err != nil:
-				return nil //nolint:nilerr // where the kernel will not say, each use finds out
-			case m.Prot&access.ProtRead == 0 || rights.Writes() && m.Prot&access.ProtWrite == 0:
-				return fmt.Errorf("%w: Expose with the rights %v, of %v; ask for less, or change its protection", ErrInvalid, rights, m)
-			}
-			good = rcache.Range{Addr: m.Start, Len: m.End - m.Start}
-		}
-	}
-	return nil
-}
-
-// announce opens a window like draft, and tells the peer ahead of any message that could have its id.
-func (o *owner) announce(draft *window) Window {
+// announce opens a window, and tells the peer ahead of any message that could have its id.
+func (o *owner) announce(g *grant) Window {
 	w, ok := o.spares.Take()
 	if !ok {
-		w = &window{ticket: link.Ticket(firstWindowTicket + len(o.windows))}
+		w = &window{conn: o.conn, ticket: link.Ticket(firstWindowTicket + len(o.windows))}
 		o.windows = append(o.windows, w)
 	}
-	draft.ticket, draft.held = w.ticket, w.held
-	*w = *draft
-	w.id, w.state, w.path = WindowID(lastWindowID.Add(1)), windowOpen, link.Pipelined
+	w.id, w.state, w.grant, w.path, w.broken = WindowID(lastWindowID.Add(1)), windowOpen, *g, link.Pipelined, false
 	o.open, o.taken = o.open+1, o.taken+1
 
 	n := newNotice(link.Header{Kind: kindExpose, Ticket: w.ticket, Word: uint64(w.id)})

@@ -43,8 +43,10 @@ func (x *exchange) run(ctx context.Context) (err error) {
 			}()
 		}
 	}
+	go func() { results <- x.lease(ctx, true) }()
+	go func() { results <- x.lease(ctx, false) }()
 	var lost error
-	for range 2 * len(largestOf) {
+	for range 2*len(largestOf) + 2 {
 		switch result := <-results; {
 		case errors.Is(result, transport.ErrPeerLost):
 			lost = result
@@ -55,6 +57,25 @@ func (x *exchange) run(ctx context.Context) (err error) {
 		}
 	}
 	return cmp.Or(err, lost)
+}
+
+// lease is the lessor or the lessee of windows, beside the streams.
+func (x *exchange) lease(ctx context.Context, owns bool) error {
+	random := rand.New(rand.NewPCG(uint64(x.seed), uint64(x.side)))
+	b, err := x.store.Alloc([]Kind{Pool, Anonymous, Shm}[random.IntN(3)], 2*largestLease, 0)
+	if err != nil {
+		return err
+	}
+	defer b.Free()
+	if !owns {
+		return (&lessee{conn: x.conn, random: random, memory: b.Bytes}).run(ctx)
+	}
+	l := lessor{conn: x.conn, random: random, memory: b.Bytes}
+	defer func() { x.tally.windows.Add(int64(l.rounds)) }()
+	if err := l.run(ctx, func() bool { return !x.enough.Load() }); err != nil {
+		return err
+	}
+	return receiveValue(ctx, x.conn, usingTag, &l.outcomes) // so that Close does not cut the last use short
 }
 
 // header begins each message, and the pattern of its number fills the rest.
@@ -217,17 +238,38 @@ func (s *stream) send(ctx context.Context, b []byte, last bool) error {
 func (s *stream) receive(patient context.Context, b []byte) (int, error) {
 	ctx, cancel := s.perhapsBrief(patient)
 	defer cancel()
-	switch s.random.IntN(4) {
-	case 0:
+	form := s.random.IntN(5)
+	if form == 0 {
 		return s.conn.Recv(ctx, s.tag, b)
-	case 1:
-		m, err := s.conn.Probe(ctx, s.tag)
-		if err != nil {
-			return 0, err
-		}
+	}
+	if form > 2 {
+		return s.request(ctx, b, s.conn.NewRecv, s.conn.StartRecv)
+	}
+	m, err := s.conn.Probe(ctx, s.tag)
+	if err != nil {
+		return 0, err
+	}
+	if form == 1 {
 		return m.Recv(patient, b)
 	}
-	return s.request(ctx, b, s.conn.NewRecv, s.conn.StartRecv)
+	v, err := m.View(patient)
+	if err != nil {
+		return 0, err
+	}
+	return copy(b, v.Bytes()), v.Release()
+}
+
+// perhapsCut returns b as it is, or as a list of parts that cannot be joined again.
+func (s *stream) perhapsCut(b []byte) transport.Buf {
+	if s.random.IntN(2) == 0 {
+		return transport.Bytes(b)
+	}
+	var pieces [][]byte
+	for longest := max(len(b)>>s.random.IntN(8), 1); len(b) > 0; {
+		n := min(1+s.random.IntN(longest), len(b))
+		pieces, b = append(pieces, b[:n:n]), b[n:]
+	}
+	return joined(pieces...).Buf
 }
 
 type requestMaker func(transport.Tag, transport.Buf) (transport.Request, error)
@@ -236,15 +278,24 @@ func (s *stream) request(ctx context.Context, b []byte, persistent, started requ
 	var r transport.Request
 	var err error
 	if s.random.IntN(2) == 0 {
-		r, err = started(s.tag, transport.Bytes(b))
-	} else if r, err = persistent(s.tag, transport.Bytes(b)); err == nil {
+		r, err = started(s.tag, s.perhapsCut(b))
+	} else if r, err = persistent(s.tag, s.perhapsCut(b)); err == nil {
 		err = r.Start()
 	}
 	defer r.Free()
 	if err != nil {
 		return 0, err
 	}
-	_, _ = r.Wait(ctx)
+	if s.random.IntN(2) == 0 {
+		_, _ = r.Wait(ctx)
+	} else {
+		q := transport.NewQueue()
+		defer q.Close()
+		if err := q.Add(r, 0); err != nil {
+			return 0, err
+		}
+		_, _ = q.Wait(ctx, make([]transport.Event, 1))
+	}
 	r.Cancel() // does nothing unless ctx has ended
 	status, _, err := r.Test()
 	return status.Len, err

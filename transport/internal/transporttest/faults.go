@@ -24,6 +24,9 @@ func (tr *Transport) Faults(t *testing.T) {
 		{"StalledPeerHoldsNothingUp", stalledPeerHoldsNothingUp},
 		{"SenderOutrunsReceiver", senderOutrunsReceiver},
 		{"SenderTruncates", senderTruncates},
+		{"StoppedOwner", stoppedOwner},
+		{"RevokeUnderStoppedPeer", revokeUnderStoppedPeer},
+		{"ViewOutlivesSender", viewOutlivesSender},
 	})
 }
 

@@ -231,7 +231,13 @@ func Expect(ctx context.Context, c *transport.Conn, tag transport.Tag, size, see
 // Transfer sends src into dst, and returns the statuses of both ends.
 func (f *Fixture) Transfer(from, to *transport.Conn, src, dst []byte) (sent, received transport.Status) {
 	f.Helper()
-	recv, send := f.StartRecv(to, spareTag, dst), f.StartSend(from, spareTag, src)
+	return f.TransferBuf(from, to, transport.Bytes(src), transport.Bytes(dst))
+}
+
+// TransferBuf is Transfer for any Bufs.
+func (f *Fixture) TransferBuf(from, to *transport.Conn, src, dst transport.Buf) (sent, received transport.Status) {
+	f.Helper()
+	recv, send := f.request(to.StartRecv(spareTag, dst)), f.request(from.StartSend(spareTag, src))
 	defer recv.Free()
 	defer send.Free()
 	received = f.Wait(recv)

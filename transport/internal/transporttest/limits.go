@@ -26,6 +26,10 @@ func badConfig(f *Fixture) {
 		"MaxHandshakes":      {MaxHandshakes: -1},
 		"HandshakeTimeout":   {HandshakeTimeout: -1},
 		"CloseTimeout":       {CloseTimeout: -1},
+		"MaxLargeMessages":   {MaxLargeMessages: 16385},
+		"MaxConns":           {MaxConns: -1},
+
+		"MaxTotalUnexpectedBytes": {MaxTotalUnexpectedBytes: 1 << 20, MaxConns: 33},
 	} {
 		_, listenErr := f.Transport.Listen(f.Transport.Address(f.T), cfg)
 		_, dialErr := f.Transport.Dial(f.Ctx, good.Addr().String(), cfg)

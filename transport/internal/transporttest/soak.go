@@ -22,8 +22,8 @@ var (
 // peersAtOnce is how many children the soak test keeps running.
 const peersAtOnce = 3
 
-// Soak exchanges checked messages with several children at once, cancels and
-// remaps at random, and stops and kills the children. One of them lives
+// Soak exchanges checked messages, lists and windows with several children at once,
+// cancels and remaps at random, and stops and kills the children. One of them lives
 // throughout. The flags -soak and -soak.seed set its length and its choices.
 func (tr *Transport) Soak(t *testing.T) {
 	var total tally
@@ -42,15 +42,15 @@ func (tr *Transport) Soak(t *testing.T) {
 		}
 		slots.Wait()
 	})
-	t.Logf("seed %d: received %d messages and %d MiB; %d cancelled, %d stops, %d kills", *soakSeed,
-		total.messages.Load(), total.bytes.Load()>>20, total.cancelled.Load(), total.stops.Load(), total.kills.Load())
+	t.Logf("seed %d: received %d messages and %d MiB; %d windows, %d cancelled, %d stops, %d kills", *soakSeed,
+		total.messages.Load(), total.bytes.Load()>>20, total.windows.Load(), total.cancelled.Load(), total.stops.Load(), total.kills.Load())
 	if total.messages.Load() == 0 || total.kills.Load() == 0 {
 		t.Error("the test has exercised nothing")
 	}
 }
 
 // tally counts what one process has been through.
-type tally struct{ messages, bytes, cancelled, stops, kills atomic.Int64 }
+type tally struct{ messages, bytes, windows, cancelled, stops, kills atomic.Int64 }
 
 var soakPeer = NewClient("soak", func(a *Actor, c *transport.Conn) error {
 	x := exchange{conn: c, store: a.Store, seed: a.Seed, side: 1, tally: new(tally)}

@@ -30,8 +30,8 @@ type Transport struct {
 	// Path is the path of a large message from a kind of buffer, or the set of
 	// paths where it depends on the machine.
 	Path func(Kind) transport.Path
-	// Push says that senders may write into receive buffers. The tests then make
-	// their pools for pushing.
+	// Push says that the peer may write into windows, and if SameMachine into receive
+	// buffers. The tests then make their pools for pushing.
 	Push bool
 	// SameMachine says that Conn.Peer knows the peer's process and user.
 	SameMachine bool
@@ -65,5 +65,5 @@ func (tr *Transport) run(t *testing.T, groups ...[]test) {
 // Conform checks what package transport promises while both ends behave.
 func (tr *Transport) Conform(t *testing.T) {
 	tr.run(t, messageTests, bufferTests, probeTests, requestTests, batchTests, rebindTests, limitTests,
-		creditTests, closeTests, panicTests, listenerTests, costTests)
+		creditTests, closeTests, panicTests, listenerTests, costTests, listTests, windowTests, viewTests, queueTests, serverTests)
 }
