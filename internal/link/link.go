@@ -99,7 +99,10 @@ const (
 	MaxOffers = 1 << 14
 	// Tickets has room for twice as many windows.
 	Tickets = 3 * MaxOffers
-	// MinPayload and MaxPayload bound what a link's frames are able to carry.
+)
+
+// The bounds on what a link's frames are able to carry.
+const (
 	MinPayload = 1 << 10
 	MaxPayload = 16 << 10
 )

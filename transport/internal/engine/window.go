@@ -98,6 +98,8 @@ func (c *Conn) Expose(b Buf, rights access.Flags) (Window, error) {
 	if o := &c.owner; o.spares.Len() == 0 && o.taken-o.open >= lookForTicketsFrom {
 		c.watch.Step(nil)
 	}
+	c.life.outside++ // the link has to outlast a binding that comes too late
+	defer c.backInside()
 	err := c.owner.admit()
 	if err == nil {
 		if err = g.bind(c); err == nil {

@@ -37,6 +37,9 @@ func (a *side) auditWaiting() {
 	if l := a.link; !l.stopped && (len(l.inbox) > 0 || len(l.transfers) > 0 || l.peerGone() || l.peer.link.shut || a.broken) {
 		a.failf("%s has not noticed %d frames, %d transfers, or the end", a.name, len(l.inbox), len(l.transfers))
 	}
+	if ended := isClosed(a.done); ended != a.link.stopped {
+		a.failf("the Done of %s is closed: %t, and its link is stopped: %t", a.name, ended, a.link.stopped)
+	}
 	calls, over := slices.Clone(a.calls), false
 	a.goDo(func() {
 		before := a.activities
@@ -86,10 +89,10 @@ func (a *side) auditProgress() {
 			if len(stalled) > 0 && r.err == nil && r.beganEpoch == a.epoch {
 				a.reach(passedStall)
 			}
-		case stalled[r.tag], r.source.large() && (r.source.claimed > 0 || !isWanted(r.tag)):
+		case stalled[r.tag], r.source.large() && !r.source.abandoned && (r.source.claimed > 0 || !isWanted(r.tag)):
 		case small+claimed+large*largeCost >= limit:
 			a.reach(waitsForCredit)
-		case large > defaultLargeMessages:
+		case large > a.mostLarge():
 			a.reach(waitsForTicket)
 		default:
 			a.failf("%v waits for no reason", r)
@@ -177,7 +180,7 @@ func (a *side) auditPair(send, receive *run) {
 func (a *side) auditOrder(send, receive *run) {
 	for _, other := range a.out.runs {
 		switch {
-		case other.source == nil || other.tag != send.tag:
+		case other.source == nil || other.tag != send.tag || other.source.abandoned:
 		case other.partner != nil:
 			if other.before(send) && receive.before(other.partner) || send.before(other) && other.partner.before(receive) {
 				a.failf("%v and %v have changed places", send, other)
@@ -224,18 +227,16 @@ func (a *side) auditAllTaken(tag transport.Tag) {
 // auditEnd checks that nothing is left. The scheduler sees to the goroutines.
 func (w *world) auditEnd() {
 	for _, a := range w.sides {
-		if !a.link.closed {
-			w.failf("the link of %s was never closed", a.name)
+		if !a.link.closed || a.link.loans != 0 {
+			w.failf("the link of %s was never closed, or has %d loans", a.name, a.link.loans)
 		}
 		if a.peer.drained {
 			a.auditAllTaken(anyTag)
 		}
 	}
-	for _, r := range w.runs {
-		if b := r.buffer; b != nil {
-			if b.checkPoison(); b.stagings != 0 {
-				w.failf("%v leaves %d stagings", r, b.stagings)
-			}
+	for _, b := range w.allBuffers {
+		if b.checkPoison(); b.stagings != 0 {
+			w.failf("a buffer of %d bytes is left with %d stagings", len(b.bytes), b.stagings)
 		}
 	}
 }

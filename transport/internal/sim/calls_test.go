@@ -29,6 +29,7 @@ var actions = []func(*side){
 	(*side).send, (*side).send, (*side).startSend, (*side).startSend, (*side).startSend,
 	(*side).recv, (*side).recv, (*side).startRecv, (*side).startRecv, (*side).probe,
 	(*side).useClaim, (*side).useClaim, (*side).raceStarts, (*side).exchange, (*side).exchange, (*side).retry, (*side).batch,
+	(*side).serveQueue, (*side).abandon, (*side).borrow,
 	(*side).useRequest, (*side).useRequest, (*side).useRequest, (*side).useRequest,
 	(*side).useRequest, (*side).useRequest, (*side).useRequest, (*side).useRequest,
 }
@@ -36,7 +37,11 @@ var actions = []func(*side){
 // program is one goroutine of the user's.
 func (a *side) program() {
 	for range 1 + a.IntN(16) {
-		pick(&a.scheduler, actions...)(a)
+		if a.oneIn(a.setup.windowEvery) {
+			pick(&a.scheduler, (*side).lease, (*side).lease, (*side).expose, (*side).revoke, (*side).useWindow, (*side).useWindow)(a)
+		} else {
+			pick(&a.scheduler, actions...)(a)
+		}
 		if a.active(); a.oneIn(4) {
 			a.sleep(a.delay())
 		} else {
@@ -112,13 +117,13 @@ func (a *side) startSend() { a.newSend(a.tag(), a.oneIn(a.setup.largeEvery)) }
 
 func (a *side) newSend(tag transport.Tag, large bool) *request {
 	s := a.newSource(tag, large, a.oneIn(a.setup.deviceEvery))
-	return a.newRequest(&request{side: a, tag: tag, buffer: s.buffer, source: s}, a.conn.NewSend, a.conn.StartSend)
+	return a.newRequest(&request{side: a, tag: tag, buffer: s.mayScatter(), source: s}, a.conn.NewSend, a.conn.StartSend)
 }
 
 func (a *side) startRecv() { a.newRecv(a.tag()) }
 
 func (a *side) newRecv(tag transport.Tag) *request {
-	return a.newRequest(&request{side: a, tag: tag, buffer: a.newSink(a.oneIn(a.setup.deviceEvery))}, a.conn.NewRecv, a.conn.StartRecv)
+	return a.newRequest(&request{side: a, tag: tag, buffer: a.newSink(a.oneIn(a.setup.deviceEvery)).mayScatter()}, a.conn.NewRecv, a.conn.StartRecv)
 }
 
 // exchange is what most programs do: one side sends again and again, and the other receives.
@@ -148,7 +153,7 @@ func (a *side) batch() {
 			tag = a.tag()
 		}
 		s := a.newSourceOf(tag, minLen+a.IntN(pick(&a.scheduler, 60, 60, 60, 60, maxLen-200)), false)
-		q := &request{side: a, tag: tag, buffer: s.buffer, source: s}
+		q := &request{side: a, tag: tag, buffer: s.mayScatter(), source: s}
 		var err error
 		if a.call("New", nil, func() { q.Request, err = a.conn.NewSend(tag, s.buf()) }); err != nil {
 			break
@@ -201,7 +206,7 @@ func (a *side) retry() {
 
 // flood uses up the tickets with a tag that only ProbeAny takes.
 func (a *side) flood() {
-	for range defaultLargeMessages + 20 {
+	for range a.mostLarge() + 20 {
 		s := a.newSource(99, true, false)
 		s.sluggish = false
 		q := &request{side: a, tag: s.tag, buffer: s.buffer, source: s}
@@ -238,18 +243,24 @@ func (a *side) probeFor(ctx context.Context, tag transport.Tag) error {
 		return m.Len(), err
 	})
 	if r.err == nil {
-		c := &claim{Message: m, probe: r, from: r.sourceOf(m.Len())}
-		c.from.claimed++
-		a.claims = append(a.claims, c)
+		a.keep(m, r)
 	}
 	return r.err
 }
 
+func (a *side) keep(m transport.Message, probe *run) {
+	c := &claim{Message: m, probe: probe, from: probe.sourceOf(m.Len())}
+	c.from.claimed++
+	a.claims = append(a.claims, c)
+}
+
 func (a *side) useClaim() {
-	if len(a.claims) == 0 {
-		return
+	if len(a.claims) > 0 {
+		a.useClaimAt(a.IntN(len(a.claims)))
 	}
-	i := a.IntN(len(a.claims))
+}
+
+func (a *side) useClaimAt(i int) {
 	c := a.claims[i]
 	a.claims = slices.Delete(a.claims, i, i+1)
 	if a.oneIn(4) {
@@ -269,11 +280,13 @@ func (a *side) useClaim() {
 		a.call("Discard", nil, c.Discard)
 		a.reach(discarded)
 		c.release()
+	case (a.oneIn(2) || c.Tag() == borrowTag) && !c.from.onDevice:
+		a.view(ctx, c, begin(a.newBuffer(c.Len(), false)))
 	case a.oneIn(2):
 		r := begin(a.newBuffer(c.Len(), false))
 		a.block(ctx, "Message.Recv", r, func() (int, error) { return c.Recv(ctx, r.buffer.bytes) })
 	default:
-		q := &request{side: a, tag: c.Tag(), buffer: a.newBuffer(max(maxLen, c.Len()), a.oneIn(a.setup.deviceEvery))}
+		q := &request{side: a, tag: c.Tag(), buffer: a.newBuffer(max(maxLen, c.Len()), a.oneIn(a.setup.deviceEvery)).mayScatter()}
 		q.startRun(begin(q.buffer), func() (transport.Request, error) { return c.StartRecv(q.buffer.buf()) })
 	}
 	if _, err := c.StartRecv(transport.Buf{}); !errors.Is(err, transport.ErrFreed) && !a.closing {
@@ -287,7 +300,7 @@ func (a *side) drain() {
 	for err == nil {
 		err = a.probeFor(context.Background(), anyTag)
 	}
-	a.drained = !a.closing && !a.broken
+	a.drained = !a.closing && !a.broken && !a.cutsOff
 }
 
 func (a *side) close() {
@@ -312,6 +325,7 @@ func (a *side) close() {
 			}
 		}
 	})
+	a.endWindows()
 	for _, r := range a.runs {
 		switch {
 		case r.side != a || r.done || r.buffer == nil:

@@ -1,10 +1,12 @@
 package sim
 
+import "github.com/pinpool/pinpool/transport"
+
 // An outcome is something that the runs must reach, or they prove nothing about it.
 type outcome int
 
 // coverage counts each outcome.
-type coverage [64]int
+type coverage [96]int
 
 var outcomes []string
 
@@ -57,11 +59,39 @@ var (
 	staysClaimed   = expect("a message is too long and stays claimed")
 	discarded      = expect("a message is discarded")
 	waitsForCredit = expect("a sender waits for credit")
-	waitsForTicket = expect("a sender waits with 1,024 large messages out")
+	waitsForTicket = expect("a sender waits with as many large messages out as it may have")
 	badMemory      = expect("a buffer or stream fails")
 	stale          = expect("ErrStale")
 	stillActive    = expect("ErrActive")
 	freed          = expect("ErrFreed")
+
+	// Lists, views, queues.
+	listFetched   = expect("a list is fetched into a list")
+	borrowed      = expect("a view is borrowed")
+	viewCopied    = expect("a view is a copy")
+	viewWithdrawn = expect("a borrowed view is withdrawn")
+	abandoned     = expect("a message is abandoned")
+	limitNamed    = expect("a context's error names a limit")
+	byEvent       = map[transport.EventKind]outcome{
+		transport.EventCompleted: expect("a queue reports a completion"),
+		transport.EventArrived:   expect("a queue reports an arrival"),
+		transport.EventEnded:     expect("a queue reports the end"),
+	}
+
+	// Windows.
+	readDirectly  = expect("a window is read directly")
+	readRelayed   = expect("a window is read by a relay")
+	readServed    = expect("a window is read by frames")
+	readAsleep    = expect("a window is read while its owner is stopped")
+	wroteDirectly = expect("a window is written directly")
+	wroteServed   = expect("a window is written by frames")
+	useRevoked    = expect("a read or write meets ErrRevoked")
+	readTooLate   = expect("a read has copied bytes from after Revoke, and fails")
+	useInvalid    = expect("a read or write meets ErrInvalid")
+	useCancelled  = expect("a read or write is cancelled")
+	useFailed     = expect("a read or write meets a fault, a forbidden path or the end")
+	revokeWaits   = expect("Revoke waits for a stopped writer")
+	revokeCutsOff = expect("Revoke cuts a stopped writer off")
 
 	// The link, and waiting.
 	ringFull       = expect("the ring is full")

@@ -14,7 +14,7 @@ type laneKind string
 const (
 	noLane   laneKind = "none"
 	shmLane  laneKind = "shm"  // joins only memory of one kind, and may push
-	rdmaLane laneKind = "rdma" // joins any, and only reads
+	rdmaLane laneKind = "rdma" // joins any, writes only into windows, and can cut a writer off
 )
 
 var errNoWay = errors.New("the lane cannot do that")
@@ -31,8 +31,13 @@ func (l *end) Withdrawn(t link.Ticket) bool {
 
 func (l *end) Bind(buf link.Buffer, rights access.Flags, effort link.Effort) (link.Binding, error) {
 	b := &binding{end: l, buffer: l.bufferOf(buf.Host), rights: rights, path: l.setup.hostPath}
-	if buf.OnDevice() {
+	switch {
+	case buf.OnDevice():
 		b.buffer, b.path = buf.Device.Owner.(*buffer), link.DeviceIPC
+	case buf.List != nil:
+		b.buffer = l.bufferOf(buf.List.Parts[0])
+	case b.buffer == nil: // the copy of a View
+		b.buffer = &buffer{w: l.world, bytes: buf.Host, lent: true, foreign: true}
 	}
 	if b.version = b.buffer.version; l.setup.lane == rdmaLane {
 		b.path = link.RDMARead
@@ -48,7 +53,7 @@ func (l *end) Bind(buf link.Buffer, rights access.Flags, effort link.Effort) (li
 		l.failf("the link is closed under Bind")
 	case b.buffer.unmapped:
 		return nil, access.ErrUnmapped
-	case l.oneIn(l.setup.failEvery):
+	case l.oneIn(l.setup.failEvery), rights&access.RemoteWrite != 0 && !l.setup.pushes:
 		return nil, errNoWay
 	}
 	b.id, b.buffer.binding, l.bindings = len(l.bindings), b, append(l.bindings, b)
@@ -101,19 +106,47 @@ func (b *binding) Check() link.Freshness {
 }
 
 func (b *binding) tell(method string, rights access.Flags, dst []byte) []byte {
-	if b.use(method); b.described || b.invited || b.rights != rights {
+	if b.use(method); b.described || b.invited || b.rights&rights == 0 {
 		b.failf("%s before the last Finish, or with the rights %v", method, b.rights)
 	}
 	return binary.LittleEndian.AppendUint32(dst, uint32(b.id))
 }
 
 func (b *binding) Describe(dst []byte) ([]byte, link.Route) {
-	dst, b.described = b.tell("Describe", access.RemoteRead, dst), true
+	dst, b.described = b.tell("Describe", bothRights, dst), true
 	if b.oneIn(2 * b.setup.failEvery) {
 		return dst, link.Route{Path: link.Pipelined, Fallback: errNoWay}
 	}
+	if b.rights&access.RemoteWrite != 0 && b.setup.lane == shmLane {
+		b.invited = true
+		b.invitations++
+	}
 	return dst, link.Route{Path: b.path}
 }
+
+func (b *binding) Keys() []uint32 { return slices.Repeat([]uint32{uint32(b.id)}, len(b.buffer.pieces)) }
+
+// offered returns the binding that the peer has described, and checks that its list has come whole.
+func (l *end) offered(o link.Offer) *binding {
+	b := l.bindings[binary.LittleEndian.Uint32(o.Descriptor)]
+	if n := len(b.buffer.pieces); n > 1 && (o.List == nil || o.List.Count() != n || o.List.Places[n-1].Key != uint32(b.id)) || n <= 1 && o.List != nil {
+		l.failf("a buffer of %d pieces is offered as %+v", n, o.List)
+	}
+	return b
+}
+
+type loan struct{ *end }
+
+func (l *end) Borrow(o link.Offer) ([]byte, link.Loan, error) {
+	if l.enter("Borrow"); l.setup.lane != shmLane || o.Path != link.Mapped || o.Path&l.forbid() != 0 || l.oneIn(4) {
+		return nil, nil, errNoWay
+	}
+	l.armed, l.bell = false, false
+	l.loans++
+	return l.offered(o).buffer.bytes, loan{l}, nil
+}
+
+func (l loan) Return() { l.loans-- }
 
 // joins reports whether the lane copies between b and an offer by the path.
 func (b *binding) joins(path link.Path) bool {
@@ -121,8 +154,10 @@ func (b *binding) joins(path link.Path) bool {
 }
 
 func (b *binding) Invite(dst []byte, o link.Offer) ([]byte, int) {
-	dst = b.tell("Invite", access.LocalWrite, dst)
-	if b.setup.lane != shmLane || !b.setup.pushes || !b.joins(o.Path) || b.oneIn(4) {
+	if dst = b.tell("Invite", access.LocalWrite, dst); len(b.buffer.pieces) > 1 || o.List != nil {
+		b.failf("a list is invited")
+	}
+	if b.setup.lane != shmLane || b.buffer.foreign || !b.setup.pushes || !b.joins(o.Path) || b.oneIn(4) {
 		return dst, o.Len
 	}
 	b.invited = true
@@ -159,7 +194,7 @@ type transfer struct {
 }
 
 func (b *binding) Start(c link.Copy) (link.Transfer, link.Route, error) {
-	if b.use("Start"); c.Offset >= c.End || c.End > len(b.buffer.bytes) || c.Write != (b.rights == access.RemoteRead) {
+	if b.use("Start"); c.Offset >= c.End || c.End > len(b.buffer.bytes) || c.Write == (b.rights == access.LocalWrite) {
 		b.failf("Start of the copy %+v, on %d bytes with the rights %v", c, len(b.buffer.bytes), b.rights)
 	}
 	if b.oneIn(2) { // as Arm allows
@@ -197,26 +232,33 @@ func (t *transfer) runAlone() {
 func (t *transfer) copyPiece() {
 	t.active()
 	t.buffer.touch("a transfer")
-	remote := t.bindings[binary.LittleEndian.Uint32(t.Remote.Descriptor)]
+	remote := t.offered(t.Remote)
 	end := min(t.End, t.Offset+500+t.IntN(maxLen))
-	ours, theirs := t.buffer.bytes[t.Offset:end], remote.buffer.bytes[t.Offset:end]
+	at, room := t.Offset, end-t.Offset // in the peer's buffer
+	for skip, extents := t.Offset, t.Extents; extents != nil; extents = extents[1:] {
+		if at, room = extents[0].Offset+skip, extents[0].Len-skip; room > 0 {
+			break
+		}
+		skip = -room
+	}
+	end = min(end, t.Offset+room)
 	switch {
 	// A side that has met garbage cannot wait for its peer's word, so its buffers are spared.
-	case t.cut || t.Write && t.peer.broken || !t.Write && t.peerGone() && t.oneIn(4):
+	case t.cut || t.Write && (t.peer.broken || t.setup.lane == rdmaLane && t.peerGone()) || !t.Write && t.peerGone() && t.oneIn(4):
 		t.err = pick(&t.scheduler, link.ErrPeerLost, errNoWay)
 	case t.oneIn(2 * t.setup.failEvery):
 		t.reach(transferFailed)
 		t.err = errNoWay
 	case t.Write:
-		if remote.buffer.touch("a push"); !remote.invited {
+		if remote.buffer.touch("a push"); !remote.invited && (!remote.described || remote.rights&access.RemoteWrite == 0) {
 			t.failf("a push outlasts its invitation")
 		}
-		copy(theirs, ours)
+		remote.buffer.write(at, t.buffer.read()[t.Offset:end])
 	case !remote.described && !remote.stopped:
 		t.failf("a fetch outlasts the description")
 	default:
 		t.buffer.fetched = true
-		if copy(ours, theirs); !remote.buffer.lent {
+		if t.buffer.write(t.Offset, remote.buffer.read()[at:][:end-t.Offset]); !remote.buffer.lent {
 			t.reach(readAfterwards)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/lock"
+	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/internal/safecopy"
 	"github.com/pinpool/pinpool/transport/internal/transporttest"
 )
@@ -23,8 +24,10 @@ type end struct {
 	shut, stopped, closed bool
 
 	withdrawn          [link.Tickets]bool
-	bound, invitations int
-	transfers          []*transfer // oldest first
+	bound, invitations int                // the second counts the windows too that a peer may push into
+	newestWindow       transport.WindowID // of the peer's
+	transfers          []*transfer        // oldest first
+	loans              int
 }
 
 // withAbilities hides the interfaces that the setup leaves out.
@@ -32,6 +35,7 @@ func (l *end) withAbilities() link.Link {
 	type laneLink interface {
 		link.Link
 		link.Lane
+		link.Lender
 	}
 	type catcherLink interface {
 		link.Link
@@ -96,11 +100,19 @@ func (l *end) Send(h link.Header, payload []byte) (bool, error) {
 		l.reach(halted)
 	}
 	if l.active(); l.tracing {
-		l.log("    frame %+v, %d bytes", h, len(payload))
+		l.log("    frame %+v, %d bytes", steady(h), len(payload))
 	}
 	to.inbox, to.filled = append(to.inbox, link.Frame{Header: h, Payload: slices.Clone(payload)}), to.filled+l.room(payload)
 	to.wake()
 	return true, nil
+}
+
+// steady leaves out the ids of windows, which no seed decides.
+func steady(h link.Header) link.Header {
+	if h.Kind == transporttest.FrameExpose {
+		h.Word = 0
+	}
+	return h
 }
 
 func (l *end) Peek() (f *link.Frame, err error) {
@@ -123,7 +135,10 @@ func (l *end) Advance() {
 		l.failf("Advance without a frame")
 	}
 	if l.active(); l.tracing {
-		l.log("    has read %+v", l.inbox[0].Header)
+		l.log("    has read %+v", steady(l.inbox[0].Header))
+	}
+	if f := l.inbox[0]; f.Kind == transporttest.FrameExpose {
+		l.newestWindow = transport.WindowID(f.Word)
 	}
 	copy(l.inbox[0].Payload, poison)
 	l.inbox, l.filled, l.peeked = l.inbox[1:], l.filled-l.room(l.inbox[0].Payload), false

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/rcache"
@@ -26,9 +27,9 @@ var (
 	}()
 )
 
-func fill(b []byte, id int) {
-	binary.LittleEndian.PutUint32(b, uint32(id))
-	copy(b[4:], noise[id%roomForAll:])
+func (b *buffer) fill(id int) {
+	b.write(0, binary.LittleEndian.AppendUint32(nil, uint32(id)))
+	b.write(4, noise[id%roomForAll:])
 }
 
 // identify returns the id of the message in b, if it is whole.
@@ -41,6 +42,7 @@ func identify(b []byte) (id int, whole bool) {
 type buffer struct {
 	w        *world
 	bytes    []byte
+	pieces   [][]byte // of bytes, in the order of its message, if it is a list
 	onDevice bool
 	sluggish bool // its stream and its binding stand still while the world is stalling
 	faulty   bool // reading it may fail, and so may its stream
@@ -51,6 +53,7 @@ type buffer struct {
 	version  int  // rises when its pages change
 	unmapped bool
 	fetched  bool // a transfer has written to it since it was lent
+	foreign  bool // it is the library's own
 
 	binding  *binding // the last, until it is released
 	stagings int
@@ -58,7 +61,7 @@ type buffer struct {
 
 func (w *world) newBuffer(size int, onDevice bool) *buffer {
 	b := &buffer{w: w, bytes: make([]byte, size), onDevice: onDevice, sluggish: w.oneIn(5), faulty: w.oneIn(4 * w.setup.failEvery)}
-	w.buffers[&b.bytes[size-1]] = b
+	w.buffers[&b.bytes[size-1]], w.allBuffers = b, append(w.allBuffers, b)
 	return b
 }
 
@@ -70,11 +73,53 @@ func (w *world) bufferOf(p []byte) *buffer {
 	return w.buffers[&p[:cap(p)][cap(p)-1]]
 }
 
-func (b *buffer) buf() transport.Buf {
-	if b.onDevice {
-		return transport.Device(b)
+// mayScatter may make a list of a host buffer that has not been used yet.
+func (b *buffer) mayScatter() *buffer {
+	if b.onDevice || !b.w.oneIn(b.w.setup.listEvery) {
+		return b
 	}
-	return transport.Bytes(b.bytes)
+	longest := pick(&b.w.scheduler, 20, 2000, 2000, 2000)
+	for rest := b.bytes; len(rest) > 0; {
+		n := min(len(rest), 1+b.w.IntN(longest))
+		b.pieces, rest = append(b.pieces, rest[:n]), rest[n:]
+	}
+	slices.Reverse(b.pieces) // so that none continues the last
+	return b
+}
+
+func (b *buffer) buf() transport.Buf {
+	switch {
+	case b.onDevice:
+		return transport.Device(b)
+	case b.pieces == nil:
+		return transport.Bytes(b.bytes)
+	}
+	parts := make([]transport.Buf, len(b.pieces))
+	for i, piece := range b.pieces {
+		parts[i] = transport.Bytes(piece)
+	}
+	return transport.List(parts)
+}
+
+// read returns the bytes in the order of its message.
+func (b *buffer) read() []byte {
+	if b.pieces == nil {
+		return b.bytes
+	}
+	return bytes.Join(b.pieces, nil)
+}
+
+// write puts p at an offset in its message.
+func (b *buffer) write(offset int, p []byte) {
+	if b.pieces == nil {
+		copy(b.bytes[offset:], p)
+	}
+	for _, piece := range b.pieces {
+		if offset < len(piece) {
+			p = p[copy(piece[max(offset, 0):], p):]
+		}
+		offset -= len(piece)
+	}
 }
 
 func (b *buffer) stalled() bool { return b.sluggish && b.w.stalling }

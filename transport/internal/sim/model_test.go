@@ -31,6 +31,7 @@ type source struct {
 	// Its sends that have succeeded; the receives and probes that have had its
 	// message; those of them that did not show which; and the claims that are still held.
 	sent, taken, unseen, claimed int
+	abandoned                    bool
 }
 
 func (s *source) large() bool { return s.onDevice || len(s.bytes) > eagerLimit }
@@ -43,10 +44,7 @@ func (s *source) cost() int {
 	return len(s.bytes) + 256
 }
 
-const (
-	largeCost            = 428
-	defaultLargeMessages = 1024
-)
+const largeCost = 428
 
 // A run is one send, receive or probe.
 type run struct {
@@ -105,8 +103,13 @@ func (a *side) forbid() transport.Path { return a.cfg.Forbid | a.peer.cfg.Forbid
 
 // ending reports whether anything has happened that ends the connection.
 func (a *side) ending() bool {
-	return a.closing || a.peer.closing || a.cut || a.broken || a.peer.broken
+	return a.closing || a.peer.closing || a.broken || a.lost()
 }
+
+// lost reports whether a may find that its peer has gone.
+func (a *side) lost() bool { return a.cut || a.peer.broken || a.cutsOff || a.peer.cutsOff }
+
+func (a *side) mostLarge() int { return int(a.peer.cfg.Limits().MaxLargeMessages) }
 
 func (a *side) tooLarge(b *buffer) bool {
 	return int64(len(b.bytes)) > a.peer.cfg.Limits().MaxMessageBytes
@@ -120,7 +123,7 @@ func (a *side) begin(tag transport.Tag, b *buffer, from *source) *run {
 		b.lend()
 	}
 	if from != nil {
-		fill(b.bytes, r.id)
+		b.fill(r.id)
 	}
 	a.log("begins %v", r)
 	return r
@@ -156,6 +159,8 @@ func (r *run) end(status transport.Status, err error) {
 		r.received()
 	case a.tooLarge(r.buffer):
 		a.failf("%v is over the peer's limit, and succeeds", r)
+	case r.source.abandoned:
+		a.reach(abandoned)
 	default:
 		r.source.sent++
 	}
@@ -177,6 +182,9 @@ func (r *run) sourceOf(length int) *source {
 	if from == nil || from.tag != r.tag {
 		r.side.failf("%v has a message of %d bytes, which nobody sent with that tag", r, length)
 	}
+	if from.abandoned {
+		r.side.failf("%v has a message that was abandoned", r)
+	}
 	return from
 }
 
@@ -186,7 +194,7 @@ func (r *run) received() {
 	if r.buffer == nil {
 		return
 	}
-	id, whole := identify(r.buffer.bytes[:r.status.Len])
+	id, whole := identify(r.buffer.read()[:r.status.Len])
 	if !whole || id >= len(a.runs) || a.runs[id].source != from {
 		a.failf("%v succeeds with %d bytes that were never sent", r, r.status.Len)
 	}
@@ -195,6 +203,9 @@ func (r *run) received() {
 	}
 	if r.partner, a.runs[id].partner = a.runs[id], r; r.wasFetching {
 		a.reach(cancelledFetch)
+	}
+	if r.buffer.pieces != nil && from.pieces != nil && r.buffer.fetched {
+		a.reach(listFetched)
 	}
 	if a.link.stopped && r.buffer.onDevice {
 		a.reach(deviceOutlived)
@@ -208,13 +219,16 @@ func (r *run) received() {
 func (r *run) explain() (o outcome, allowed bool) {
 	a, sending := r.side, r.source != nil
 	is := func(target error) bool { return errors.Is(r.err, target) }
-	lost := a.cut || a.peer.broken
+	lost := a.lost()
 	var long *transport.TooLongError
 	if !sending && r.status.Len > 0 && !r.sourceOf(r.status.Len).large() && !is(io.ErrShortBuffer) && !is(errDevice) {
 		return closedHere, is(transport.ErrClosed) && a.closing // nothing else takes a small message away
 	}
 	switch {
 	case is(transport.ErrCanceled), is(context.Canceled):
+		if is(transport.ErrLimit) {
+			a.reach(limitNamed)
+		}
 		o, allowed = r.explainCancellation()
 		return o, allowed && r.givenUp()
 	case is(transport.ErrClosed):

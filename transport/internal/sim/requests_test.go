@@ -174,10 +174,10 @@ func (a *side) freeAll() {
 // raceStarts has several goroutines start, cancel and free one request, which nothing matches.
 func (a *side) raceStarts() {
 	tag, onDevice, create := transport.Tag(97), a.oneIn(a.setup.deviceEvery), a.conn.NewRecv
-	b := a.newSink(onDevice)
+	b := a.newSink(onDevice).mayScatter()
 	if a.setup.racesSends {
 		tag, create = tag+1, a.conn.NewSend
-		b = a.newSource(tag, true, onDevice).buffer
+		b = a.newSource(tag, true, onDevice).mayScatter()
 		b.lent, a.out.blurred = true, true
 	}
 	var q transport.Request

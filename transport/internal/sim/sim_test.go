@@ -6,6 +6,8 @@
 //	world_test.go                what a seed varies, and the rounds of a run
 //	calls_test.go                the programs: random calls of the public API
 //	requests_test.go             their calls on requests, which all goroutines share
+//	windows_test.go              their windows, and what a read or write may do
+//	servers_test.go              their queues, views and abandoned messages
 //	link_test.go, lane_test.go   the link, which also checks its contract
 //	memory_test.go               host and device buffers, and whose they are
 //	model_test.go                which result a call may have

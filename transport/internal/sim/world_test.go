@@ -31,6 +31,7 @@ type setup struct {
 	tags                     int
 	largeEvery, deviceEvery  int
 	failEvery, rashFreeEvery int
+	listEvery, windowEvery   int
 }
 
 type world struct {
@@ -39,11 +40,12 @@ type world struct {
 	reached *coverage
 	sides   [2]*side
 
-	buffers  map[*byte]*buffer // by their last byte
-	bindings []*binding        // by descriptor
-	runs     []*run            // by id
-	moment   int               // orders the calls
-	epoch    int               // counts the audits
+	buffers    map[*byte]*buffer // by their last byte
+	allBuffers []*buffer
+	bindings   []*binding // by descriptor
+	runs       []*run     // by id
+	moment     int        // orders the calls
+	epoch      int        // counts the audits
 
 	stalling bool // the streams and bindings of sluggish buffers stand still
 	cut      bool // the link is gone, as when a process dies
@@ -53,15 +55,22 @@ type world struct {
 type side struct {
 	domain
 	*world
-	peer *side
-	cfg  engine.Config
-	link *end
-	conn *transport.Conn
-	out  flow
+	peer    *side
+	cfg     engine.Config
+	link    *end
+	conn    *transport.Conn
+	done    <-chan struct{}
+	process *wait.Process
+	out     flow
 
 	requests     []*request
 	claims       []*claim
 	calls        []*call
+	windows      []*window
+	uses         []*use
+	watched      bool // by a queue
+	revoking     int  // calls of Revoke
+	cutsOff      bool // one of them may have outlasted its timeout
 	closing      bool // Close was called
 	broken       bool // its link has reported a violation
 	closeWasLate bool // it took its whole timeout
@@ -80,6 +89,7 @@ func simulate(seed uint64, reached *coverage, tracing bool) *world {
 		hostPath:   pick(s, link.Mapped, link.CrossMemory),
 		tags:       1 + s.IntN(3),
 		largeEvery: pick(s, 1, 2, 2, 8), deviceEvery: pick(s, 0, 2, 5), failEvery: pick(s, 0, 4, 16), rashFreeEvery: pick(s, 0, 0, 2),
+		listEvery: pick(s, 0, 1, 3), windowEvery: pick(s, 0, 0, 2, 6),
 	}
 	if w.setup.rounds == 0 { // short runs try many more endings
 		w.setup.programs = 1
@@ -98,8 +108,12 @@ func (w *world) connect() {
 			Forbid:             pick(s, 0, 0, 0, 0, 0, 0, link.Pipelined, link.Staged, link.Path(s.Uint32())&link.AllPaths&^link.Eager),
 			MaxMessageBytes:    pick[int64](s, 0, 0, 0, 0, 0, 500, 3000),
 			MaxUnexpectedBytes: pick[int64](s, 0, 0, 1, 2000, 8000),
+			MaxLargeMessages:   pick(s, 0, 0, 0, 0, 1, 3),
 			CloseTimeout:       closeTimeout,
 		}}
+		if w.oneIn(10) { // which leaves little room for the descriptions of lists
+			w.sides[i].cfg.MaxTotalUnexpectedBytes = 32 << 10
+		}
 		w.sides[i].link = &end{side: w.sides[i]}
 	}
 	process := wait.NewProcess(s)
@@ -113,6 +127,7 @@ func (w *world) connect() {
 		w.current.domain = &a.domain // for the timer and the goroutine to inherit
 		c := engine.Open(a.link.withAbilities(), a.cfg, a.peer.cfg.Limits(), process)
 		a.conn, a.mu = (*transport.Conn)(c), (*lock.Mutex)(reflect.ValueOf(c).Elem().FieldByName("mu").Addr().UnsafePointer())
+		a.process, a.done = process, a.conn.Done()
 		w.domains = append(w.domains, &a.domain)
 	}
 	w.current.domain = nil
@@ -121,13 +136,17 @@ func (w *world) connect() {
 // direct runs some rounds, the last of which ends the connection, and clears up.
 func (w *world) direct() {
 	w.connect()
-	if a := w.sides[0]; w.oneIn(100) && a.peer.cfg.MaxUnexpectedBytes == 0 {
+	if a := w.sides[0]; w.oneIn(100) && a.peer.cfg.Limits().MaxUnexpectedBytes > 1<<20 {
 		a.goDo(a.flood)
 		w.settle()
 	}
 	if w.setup.lane == shmLane && !w.oneIn(3) {
 		for _, a := range w.sides {
 			a.warmUp()
+		}
+		if a := w.sides[0]; w.setup.windowEvery > 0 && w.setup.listEvery == 0 {
+			a.goDo(a.warmUpReads)
+			w.settle()
 		}
 	}
 	for range w.setup.rounds {
@@ -186,7 +205,8 @@ func (w *world) round(disturb func(*side)) {
 	}
 	disturb(a)
 	w.settle()
-	if a.closing && a.peer.frozen && (a.link.invitations > 0 || w.oneIn(2)) {
+	if (a.closing || a.revoking > 0) && a.peer.frozen && (a.link.invitations > 0 || w.oneIn(2)) {
+		a.cutsOff = a.cutsOff || a.revoking > 0 && w.setup.lane == rdmaLane
 		w.sleep(closeTimeout + quietAfter)
 		w.settle()
 	}

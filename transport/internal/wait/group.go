@@ -191,7 +191,7 @@ func (w *Watch) poll(late bool) (worked bool) {
 		return false
 	}
 	defer w.mu.Unlock()
-	if w.driving || !w.sleepers.Empty() && w.armed {
+	if w.process.StepAside(w.mu); w.driving || !w.sleepers.Empty() && w.armed {
 		return false
 	}
 	w.Disarm()
