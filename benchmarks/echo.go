@@ -18,7 +18,7 @@ import (
 	"github.com/pinpool/pinpool/internal/bench/worker"
 )
 
-// The echo benchmarks have a server with a goroutine for each connection, and a client.
+// The echo benchmarks have a server with a goroutine for each connection, or with a queue, and a client.
 
 type echoSpec struct {
 	Job  job
@@ -37,6 +37,9 @@ var echoServer = worker.Define("server", func(ctx context.Context, s echoSpec, l
 	defer listener.Close()
 	if err := listening(listener.Addr); err != nil {
 		return err
+	}
+	if s.Job.Bench == queueBench {
+		return s.echoThroughQueue(ctx, listener)
 	}
 	for {
 		conn, err := listener.Accept(ctx)
@@ -93,7 +96,12 @@ func roundTrip(ctx context.Context, conn bench.Conn, b []byte) error {
 
 // call has each caller use its share of the connections in turn, until the time is up.
 func (s echoSpec) call(ctx context.Context, conns []bench.Conn) (figures, error) {
-	if s.Job.Callers == 0 {
+	switch {
+	case s.Job.Bench == queueBench:
+		return s.callThroughQueue(ctx, conns)
+	case s.Job.Bench == windowsBench:
+		return s.timeWindows(ctx, conns[0])
+	case s.Job.Callers == 0:
 		time.Sleep(s.Time)
 		return figures{}, nil
 	}
@@ -113,6 +121,9 @@ func (s echoSpec) call(ctx context.Context, conns []bench.Conn) (figures, error)
 		BytesPerSecond: 2 * float64(len(all)) * float64(s.Job.Size) / elapsed.Seconds(),
 	}, nil
 }
+
+// roundsOf is how many rounds of some steps, a microsecond each, make a batch of timeCalls that suits the spec's time.
+func (s echoSpec) roundsOf(steps int) int { return 1 + int(s.Time.Microseconds())/40/steps }
 
 // callInTurn returns the nanoseconds of each round trip.
 func (s echoSpec) callInTurn(ctx context.Context, conns []bench.Conn, start time.Time) (trips []float64, err error) {

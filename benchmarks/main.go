@@ -36,7 +36,7 @@ func main() {
 	flag.IntVar(&o.repeat, "repeat", 5, "how many times each contestant takes its turn")
 	flag.IntVar(&o.cpus, "cpus", runtime.NumCPU(), "choose rows and targets for a machine of `N` CPUs; give it with -from another machine's file")
 	flag.BoolVar(&o.quick, "quick", false, "run far fewer rounds; GPU sends always do")
-	flag.BoolVar(&o.bind, "bind", true, "in sends, bind every contestant's two processes to a core each")
+	flag.BoolVar(&o.bind, "bind", true, "in sends and blocks, bind every contestant's two processes to a core each")
 	flag.BoolVar(&o.list, "list", false, "list the rows and measure nothing")
 	flag.BoolVar(&o.gate, "check", false, "fail unless every chosen target is met")
 	flag.StringVar(&o.out, "out", "", "append each measurement to `FILE` as a line of JSON")

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -106,13 +107,13 @@ func (o options) measure(ctx context.Context, j job) (figures, error) {
 	switch {
 	case j.program() != "":
 		return measurePeer(ctx, j, quick, o.bind)
-	case j.Bench == sendBench:
-		return measureSend(ctx, j, quick, o.bind)
+	case j.Bench == sendBench || j.Bench == blocksBench:
+		return measurePair(ctx, j, quick, o.bind)
 	case j.Bench == serviceBench:
 		c := bench.ServiceCase{Transport: j.link().Transport, Clients: j.Conns, Size: j.Size, Time: 500 * time.Millisecond}
 		r, err := c.Run(ctx, quick)
 		return figures{CallsPerSecond: r.CallsPerSecond, MedianNS: r.MedianNS, P99NS: r.P99NS}, err
-	case j.Bench == echoBench:
+	case j.Bench == echoBench || j.Bench == queueBench || j.Bench == windowsBench:
 		return measureEcho(ctx, j, quick)
 	}
 	p, err := soloist.Start(ctx, worker.AnyCPU, solo{j, quick})
@@ -134,8 +135,10 @@ func (j job) link() bench.Link {
 	return bench.Link{Transport: bench.SharedMemory, Push: j.Push}
 }
 
-func measureSend(ctx context.Context, j job, quick, bind bool) (f figures, err error) {
-	plan := bench.Plan{Cases: []bench.Case{{Buffer: j.Buffer, Mode: j.Mode, Size: j.Size, Touch: j.Touch}}, Quick: quick}
+func measurePair(ctx context.Context, j job, quick, bind bool) (f figures, err error) {
+	c := bench.Case{Buffer: j.Buffer, Mode: cmp.Or(j.Mode, bench.Plain), Size: j.Size, Touch: j.Touch, View: j.View,
+		Blocks: bench.Blocks{Way: j.Way, Count: j.Count, Stride: j.Stride}}
+	plan := bench.Plan{Cases: []bench.Case{c}, Quick: quick}
 	if j.Buffer != bench.CUDA && j.Size > 16*mib || j.Peer == sockets {
 		plan.MaxTime = 3 * time.Second // These are slow, and no MPI is held against them.
 	}
@@ -144,7 +147,7 @@ func measureSend(ctx context.Context, j job, quick, bind bool) (f figures, err e
 		return f, err
 	}
 	err = bench.Local(ctx, j.link(), plan, cpus, func(r bench.SendResult) error {
-		f = figures{LatencyNS: r.LatencyNS, BytesPerSecond: r.BytesPerSecond, Path: r.Path}
+		f = figures{LatencyNS: r.LatencyNS, RoundNS: r.RoundNS, BytesPerSecond: r.BytesPerSecond, Path: r.Path}
 		return nil
 	})
 	return f, err

@@ -19,12 +19,12 @@ import (
 // program names the program from the directory peers that does j, if one does.
 func (j job) program() string {
 	switch {
-	case j.Bench == sendBench && (j.Peer == openMPI || j.Peer == openMPICopy || j.Peer == ucx):
-		return "mpi_send"
-	case j.Peer == mpich:
-		return "mpich_send"
 	case j.Bench == cacheBench && j.Peer == ucx:
 		return "ucx_rcache"
+	case j.Peer == openMPI || j.Peer == openMPICopy || j.Peer == ucx:
+		return "mpi_" + string(j.Bench)
+	case j.Peer == mpich:
+		return "mpich_" + string(j.Bench)
 	case j.Bench == poolBench && j.Peer == driver:
 		return "cuda_alloc"
 	}
@@ -53,17 +53,19 @@ func measurePeer(ctx context.Context, j job, quick, bind bool) (f figures, err e
 	switch size := strconv.Itoa(int(j.Size)); j.Bench {
 	case sendBench:
 		cmd = mpirun(ctx, j, bind, path, string(j.Buffer), string(j.Mode), size)
-		// Ranks on the launcher's machine inherit its environment.
-		if quick {
-			cmd.Env = append(cmd.Environ(), "QUICK=1")
-		}
-		if j.Touch {
-			cmd.Env = append(cmd.Environ(), "TOUCH=1")
-		}
+	case blocksBench:
+		cmd = mpirun(ctx, j, bind, path, string(j.Way), strconv.Itoa(j.Count), size, strconv.Itoa(int(j.Stride)))
 	case cacheBench:
 		cmd = exec.CommandContext(ctx, path, strconv.Itoa(j.Regions), strconv.Itoa(j.Threads))
 	default:
 		cmd = exec.CommandContext(ctx, path, size)
+	}
+	// Ranks on the launcher's machine inherit its environment.
+	if quick {
+		cmd.Env = append(cmd.Environ(), "QUICK=1")
+	}
+	if j.Touch {
+		cmd.Env = append(cmd.Environ(), "TOUCH=1")
 	}
 	// Unlike SIGKILL, this lets mpirun end its ranks and remove its files.
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }

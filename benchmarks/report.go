@@ -70,7 +70,13 @@ func (r row) judge(all samples) (cells []string, result outcome) {
 func (j job) label() string {
 	switch {
 	case j.Peer != pinpool:
-		return strings.TrimSpace(fmt.Sprintf("%s %s", j.Peer, j.Mode))
+		return strings.TrimSpace(fmt.Sprintf("%s %s%s", j.Peer, j.Mode, j.Way))
+	case j.Bench == blocksBench:
+		return fmt.Sprintf("%s of %d", j.Way, j.Count)
+	case j.Bench == windowsBench:
+		return fmt.Sprintf("%d windows", j.Count)
+	case j.Bench == queueBench:
+		return fmt.Sprintf("%d connections", j.Conns)
 	case j.Bench == sendBench:
 		return fmt.Sprintf("%s %s %v", j.Buffer, j.Mode, j.Size)
 	case j.Bench == cacheBench:

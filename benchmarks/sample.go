@@ -32,6 +32,9 @@ type benchmark string
 
 const (
 	sendBench    benchmark = "send"
+	blocksBench  benchmark = "blocks"
+	windowsBench benchmark = "windows"
+	queueBench   benchmark = "queue"
 	cacheBench   benchmark = "cache"
 	poolBench    benchmark = "pool"
 	echoBench    benchmark = "echo"
@@ -51,6 +54,10 @@ type job struct {
 	Size   bench.Size `json:"size,omitempty"`
 	Push   bool       `json:"push,omitempty"`
 	Touch  bool       `json:"touch,omitempty"`
+	View   bool       `json:"view,omitempty"`
+
+	Way    bench.Way  `json:"way,omitempty"`
+	Stride bench.Size `json:"stride,omitempty"`
 
 	Memory  bench.Memory `json:"memory,omitempty"`
 	Regions int          `json:"regions,omitempty"`
@@ -64,7 +71,7 @@ type job struct {
 
 	Workload workload `json:"workload,omitempty"`
 	Crowd    crowd    `json:"crowd,omitempty"`
-	Count    int      `json:"count,omitempty"`
+	Count    int      `json:"count,omitempty"` // of the crowd, of blocks or of windows
 }
 
 func (j job) String() string {
@@ -76,6 +83,7 @@ func (j job) String() string {
 type figures struct {
 	LatencyNS      float64 `json:"latency_ns,omitempty"`
 	BytesPerSecond float64 `json:"bytes_per_second,omitempty"`
+	RoundNS        float64 `json:"round_ns,omitempty"`
 	Path           string  `json:"path,omitempty"`
 
 	CallsPerSecond float64 `json:"calls_per_second,omitempty"`
@@ -168,6 +176,9 @@ var (
 	cpuUse        = metric{of: func(f figures) float64 { return f.CPUPercent }, format: formatAs("%.2f%%")}
 	serverThreads = metric{of: func(f figures) float64 { return f.ServerThreads }, format: formatAs("%.0f")}
 	connMemory    = metric{of: func(f figures) float64 { return f.ConnBytes / 1024 }, format: formatAs("%.0f KiB")}
+
+	// roundTime lets a round trip stand as the yardstick of a round. No job has both figures.
+	roundTime = metric{of: func(f figures) float64 { return f.RoundNS + 2*f.LatencyNS }, format: bench.FormatTime}
 
 	// allocTime lets a cache hit stand as the yardstick of a pool. No job has both figures.
 	allocTime = metric{of: func(f figures) float64 { return f.AllocFreeNS + f.HitNS }, format: bench.FormatTime}

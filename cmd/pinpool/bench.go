@@ -13,7 +13,7 @@ import (
 
 func newBenchCommand() *cobra.Command {
 	flags := sendFlags{
-		transport: string(bench.SharedMemory),
+		pairFlags: pairFlags{transport: string(bench.SharedMemory)},
 		buffers:   []string{"anon", "pool", "shm", "shm-ro"},
 		modes:     []string{"plain"},
 		sizes:     []string{"8", "4KiB", "64KiB", "1MiB", "16MiB"},
@@ -43,7 +43,7 @@ NODE is the NUMA node of the send buffer, then that of the receive buffer.`,
 			return err
 		},
 	}
-	cmd.AddCommand(newSendCommand(flags), newServiceCommand(), newCacheCommand(), newPoolCommand())
+	cmd.AddCommand(newSendCommand(flags), newBlocksCommand(), newServiceCommand(), newCacheCommand(), newPoolCommand())
 	flags.touch = true // bench send has its own copy, and does not touch by default.
 	flags.register(cmd, time.Second)
 	return cmd

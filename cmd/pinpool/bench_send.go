@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"time"
 
@@ -22,28 +21,22 @@ import (
 const secretVariable = "PINPOOL_SECRET"
 
 type sendFlags struct {
-	benchFlags
-	buffers, modes, sizes     []string
-	push, verify, touch, bind bool
-	maxTime                   time.Duration
-	plot                      string
+	pairFlags
+	buffers, modes, sizes []string
+	touch, view           bool
+	plot                  string
 
-	transport, device           string
-	listen, connect, secretFile string
-	insecure                    bool
+	device, listen, secretFile string
+	insecure                   bool
 }
 
 // register adds the flags that bench and bench send share. The values of the lists and of touch are their defaults.
 func (f *sendFlags) register(cmd *cobra.Command, maxTime time.Duration) {
-	f.benchFlags.register(cmd)
+	f.pairFlags.register(cmd, maxTime)
 	set := cmd.Flags()
-	set.StringSliceVar(&f.buffers, "buffer", f.buffers, "send buffers: anon, heap, pool, shm, shm-ro, cuda")
+	set.StringSliceVar(&f.buffers, "buffer", f.buffers, buffersUsage)
 	set.StringSliceVar(&f.sizes, "sizes", f.sizes, sizesUsage)
-	set.BoolVar(&f.push, "push", false, "let the sender write into receive buffers (shm.Config.AllowPush)")
-	set.BoolVar(&f.verify, "verify", false, "add untimed rounds in which every message differs and is compared")
 	set.BoolVar(&f.touch, "touch", f.touch, "the sender writes, and the receiver reads, every message")
-	set.BoolVar(&f.bind, "bind", false, "bind each process to a core, as mpirun does")
-	set.DurationVar(&f.maxTime, "max-time", maxTime, "cut the rounds of each case to fit in about this time; 0 for no limit")
 	set.StringVar(&f.plot, "plot", "", "draw latency and bandwidth against size in `FILE.svg`")
 }
 
@@ -62,6 +55,7 @@ two: by --listen and --connect, or as a rank under mpirun, srun or torchrun. The
 that connects, or rank 1, chooses the cases and prints the results. Between machines
 both ends need the same secret, from --secret-file or $` + secretVariable + `.`,
 		Example: `  pinpool bench send --buffer pool,shm-ro --mode plain,persistent --sizes 8..16MiB
+  pinpool bench send --buffer pool --sizes 16MiB --view
   pinpool bench send --transport verbs --secret-file key --listen :7471
   pinpool bench send --transport verbs --secret-file key --connect node1:7471
   mpirun -n 2 pinpool bench send --transport verbs`,
@@ -74,6 +68,7 @@ both ends need the same secret, from --secret-file or $` + secretVariable + `.`,
 	f.register(cmd, 0)
 	set := cmd.Flags()
 	set.StringSliceVar(&f.modes, "mode", f.modes, "modes: plain, persistent, batch (persistent, through StartAll and WaitAll)")
+	set.BoolVar(&f.view, "view", false, "read each message through Message.View, in place if it can be; implies --touch")
 	set.StringVar(&f.transport, "transport", f.transport, "shm, verbs, or unix for a plain socket to compare with")
 	set.StringVar(&f.device, "device", "", "the verbs device (default: chosen by address)")
 	set.StringVar(&f.listen, "listen", "", "wait at `HOST:PORT` for the other end")
@@ -100,37 +95,14 @@ func (f *sendFlags) run(cmd *cobra.Command) ([]bench.SendResult, error) {
 
 	out := newResultPrinter(cmd, f.json, "%-7s %-10s %8v %10s %11s  %-18s %s",
 		"BUFFER", "MODE", "SIZE", "LATENCY", "BANDWIDTH", "PATH", "NODE")
-	var results []bench.SendResult
-	report := func(r bench.SendResult) error {
-		results = append(results, r)
-		err := out.print(r, r.Buffer, r.Mode, r.Size, bench.FormatTime(r.LatencyNS), bench.FormatRate(r.BytesPerSecond),
-			pathCell(r), r.Node+" > "+r.RecvNode)
-		if n := len(results); n < len(plan.Cases) {
-			out.showProgress(n, len(plan.Cases), plan.Cases[n])
-		}
-		return err
-	}
-	out.showProgress(0, len(plan.Cases), plan.Cases[0])
-	err = f.measure(cmd, link, plan, report)
-	out.clearProgress()
-	if !f.json {
-		printFallbacks(cmd, results)
-	}
+	results, err := f.measure(cmd, link, plan, out, func(r bench.SendResult) []any {
+		return []any{r.Buffer, r.Mode, r.Size, bench.FormatTime(r.LatencyNS), bench.FormatRate(r.BytesPerSecond),
+			pathCell(r), r.Node + " > " + r.RecvNode}
+	})
 	if err == nil && f.plot != "" {
 		err = writePlot(f.plot, results, len(f.modes) > 1)
 	}
 	return results, err
-}
-
-func (f *sendFlags) measure(cmd *cobra.Command, link bench.Link, plan bench.Plan, report func(bench.SendResult) error) error {
-	if f.connect != "" {
-		return bench.Connect(cmd.Context(), link, plan, report)
-	}
-	cpus, err := bench.CPUs(f.bind)
-	if err != nil {
-		return err
-	}
-	return bench.Local(cmd.Context(), link, plan, cpus, report)
 }
 
 func (f *sendFlags) parse(touchGiven bool) (link bench.Link, plan bench.Plan, err error) {
@@ -138,14 +110,15 @@ func (f *sendFlags) parse(touchGiven bool) (link bench.Link, plan bench.Plan, er
 	if err != nil {
 		return link, plan, err
 	}
+	f.touch = f.touch || f.view && !touchGiven
 	cases := bench.Cases(convert[bench.Kind](f.buffers), convert[bench.Mode](f.modes), sizes, f.touch)
 	for i, c := range cases {
-		if c.Buffer == bench.CUDA && !touchGiven {
+		if cases[i].View = f.view; c.Buffer == bench.CUDA && !touchGiven {
 			cases[i].Touch = false // Only host buffers can be touched.
 		}
 	}
-	plan = bench.Plan{Cases: cases, Verify: f.verify, Quick: f.quick, MaxTime: f.maxTime}
-	link = bench.Link{Transport: bench.Transport(f.transport), Push: f.push, Device: f.device, Insecure: f.insecure}
+	link, plan = f.link(), f.plan(cases)
+	link.Device, link.Insecure = f.device, f.insecure
 	if err := plan.Validate(link); err != nil {
 		return link, plan, err
 	}
@@ -214,28 +187,6 @@ func (f *sendFlags) checkPlot() error {
 	}
 	_, err := os.Stat(filepath.Dir(f.plot))
 	return err
-}
-
-func pathCell(r bench.SendResult) string {
-	path := r.Path
-	if r.Pushed {
-		path += "+push"
-	}
-	if r.Fallback != "" {
-		path += " *"
-	}
-	return path
-}
-
-func printFallbacks(cmd *cobra.Command, results []bench.SendResult) {
-	var printed []string
-	for _, r := range results {
-		note := fmt.Sprintf("* %s: %s", r.Buffer, r.Fallback)
-		if r.Fallback != "" && !slices.Contains(printed, note) {
-			printed = append(printed, note)
-			fmt.Fprintln(cmd.OutOrStdout(), note)
-		}
-	}
 }
 
 func writePlot(path string, results []bench.SendResult, nameModes bool) error {

@@ -127,7 +127,7 @@ func followerError(t *testing.T, plan Plan, message int) error {
 
 func TestDamageIsFound(t *testing.T) {
 	const size, pingPongs = 90_001, 10 * 12 // ten batches of a quick run
-	plain, touched := []Case{{Anon, Plain, size, false}}, []Case{{Anon, Plain, size, true}}
+	plain, touched := []Case{{Buffer: Anon, Mode: Plain, Size: size}}, []Case{{Buffer: Anon, Mode: Plain, Size: size, Touch: true}}
 	if err := followerError(t, Plan{Cases: plain, MaxTime: 1}, 0); err != nil {
 		t.Errorf("without damage: %v", err)
 	}
@@ -165,7 +165,7 @@ func TestCheckNeedsLittleMemory(t *testing.T) {
 	const size = 8 * MiB
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	err := followerError(t, Plan{Cases: []Case{{Anon, Plain, size, true}}, MaxTime: 1}, 0)
+	err := followerError(t, Plan{Cases: []Case{{Buffer: Anon, Mode: Plain, Size: size, Touch: true}}, MaxTime: 1}, 0)
 	runtime.ReadMemStats(&after)
 	if taken := Size(after.TotalAlloc - before.TotalAlloc); err != nil || taken > size {
 		t.Errorf("got %v, and both ends took %v of Go heap", err, taken)
@@ -174,7 +174,7 @@ func TestCheckNeedsLittleMemory(t *testing.T) {
 
 func TestDamageIsLocated(t *testing.T) {
 	const size = 2*pieceSize + 5
-	err := followerError(t, Plan{Cases: []Case{{Anon, Plain, size, false}}, Verify: true}, 1)
+	err := followerError(t, Plan{Cases: []Case{{Buffer: Anon, Mode: Plain, Size: size}}, Verify: true}, 1)
 	if want := fmt.Sprint("from byte ", size-1); !strings.Contains(fmt.Sprint(err), want) {
 		t.Errorf("got %v, want damage %s", err, want)
 	}

@@ -17,6 +17,7 @@ type flow struct {
 	conn     Conn
 	sending  bool
 	mode     Mode
+	memory   part
 	parts    []part
 	bufs     []transport.Buf
 	requests []transport.Request // one for each part; nil if the flow makes blocking calls
@@ -24,16 +25,28 @@ type flow struct {
 	// eager says that the first message was, and so all are. Their statuses are then dropped, as the peers
 	// drop theirs: copying one takes a Go caller a twentieth of such a message's time.
 	eager bool
+
+	keepsViews bool // copies each into its part
+	borrowed   bool // the latest view was
+
+	// For blocks.
+	offsets, ownersOffsets []int
+	extents                []transport.Extent
+	id                     [8]byte
 }
 
 // prepare gives f its messages, in memory. The caller must free f, also after an error.
 func (f *flow) prepare(memory part) (err error) {
-	for i := range f.count {
-		p := memory.slice(f.offset(i), f.size)
+	f.memory, f.offsets = memory, f.shape.offsets(f.sending)
+	for _, offset := range f.offsets {
+		p := memory.slice(offset, f.size)
 		f.parts, f.bufs = append(f.parts, p), append(f.bufs, p.buf())
 	}
+	if f.way.oneSided() {
+		f.ownersOffsets, f.extents = f.shape.offsets(f.way == Read), make([]transport.Extent, f.count)
+	}
 	conn, hasRequests := f.conn.(*transport.Conn)
-	if hasRequests && (f.mode != Plain || f.count > 1 || memory.bytes == nil) {
+	if hasRequests && (f.mode != Plain || f.count > 1 || f.way != "" || memory.bytes == nil) {
 		f.requests = make([]transport.Request, f.count)
 	}
 	for i := 0; f.mode != Plain && i < f.count && err == nil; i++ {
@@ -53,14 +66,21 @@ func (f *flow) free() {
 }
 
 func (f *flow) run(ctx context.Context) error {
-	if f.requests == nil {
+	switch {
+	case f.view && !f.sending:
+		return f.viewEach(ctx)
+	case f.requests == nil:
 		return f.oneByOne(ctx)
-	}
-	if f.mode == Batch {
+	case f.mode == Batch:
 		return f.batch(ctx)
-	}
-	if f.mode == Persistent && f.count == 1 && f.parts[0].bytes != nil {
+	case f.mode == Persistent && f.count == 1 && f.parts[0].bytes != nil:
 		return f.startAndWait(ctx)
+	case f.way == List:
+		return f.moveList(ctx)
+	case f.way.oneSided() && f.sending == (f.way == Read):
+		return f.lend(ctx)
+	case f.way.oneSided():
+		return f.useWindow(ctx)
 	}
 	if err := f.startEach(); err != nil {
 		return err
@@ -119,6 +139,31 @@ func (f *flow) oneByOne(ctx context.Context) (err error) {
 		}
 	}
 	return err
+}
+
+func (f *flow) viewEach(ctx context.Context) error {
+	conn := f.conn.(*transport.Conn)
+	for _, p := range f.parts {
+		message, err := conn.Probe(ctx, dataTag)
+		if err != nil {
+			return err
+		}
+		view, err := message.View(ctx)
+		if err != nil {
+			return err
+		}
+		if f.borrowed = view.Borrowed(); f.keepsViews {
+			copy(p.writable, view.Bytes())
+		}
+		intact := len(view.Bytes()) == f.size && (!f.touch || !hasZero(view.Bytes()))
+		if err := view.Release(); err != nil {
+			return err
+		}
+		if !intact {
+			return errCorrupt
+		}
+	}
+	return nil
 }
 
 func (f *flow) startEach() (err error) {

@@ -46,16 +46,24 @@ var (
 	Transports = []Transport{SharedMemory, Verbs, UnixSocket}
 )
 
-// A Case is one row of the send benchmark.
+// A Case is one row of the send benchmark or, if it has a Way, of the blocks benchmark.
 type Case struct {
 	Buffer Kind `json:"buffer"`
 	Mode   Mode `json:"mode"`
 	Size   Size `json:"size"`
 	// Touch has the sender write, and the receiver read, every byte of every message.
 	Touch bool `json:"touch,omitempty"`
+	// View has the receiver read each message through Message.View. It needs Touch.
+	View bool `json:"view,omitempty"`
+	Blocks
 }
 
-func (c Case) String() string { return fmt.Sprintf("%s, %s, %v", c.Buffer, c.Mode, c.Size) }
+func (c Case) String() string {
+	if c.Way != "" {
+		return fmt.Sprintf("%s, %s, %d blocks of %v", c.Buffer, c.Way, c.Count, c.Size)
+	}
+	return fmt.Sprintf("%s, %s, %v", c.Buffer, c.Mode, c.Size)
+}
 
 // Cases returns every combination.
 func Cases(kinds []Kind, modes []Mode, sizes []Size, touch bool) (cases []Case) {
@@ -69,7 +77,7 @@ func Cases(kinds []Kind, modes []Mode, sizes []Size, touch bool) (cases []Case) 
 	return cases
 }
 
-// A Plan is a run of the send benchmark.
+// A Plan is a run of cases between two processes.
 type Plan struct {
 	Cases []Case
 	// Verify adds untimed rounds in which each message is different and is compared in full.
@@ -88,31 +96,45 @@ func (p Plan) Validate(link Link) error {
 	}
 	switch {
 	case len(p.Cases) == 0:
-		return errors.New("there is nothing to measure; give at least one buffer, mode and size")
+		return errors.New("there is nothing to measure; give each list at least one item")
 	case p.MaxTime < 0:
 		return errors.New("the time limit is negative")
 	case link.Push && link.Transport != SharedMemory:
 		return errors.New("only the shm transport can push")
 	}
-	buffers := 4 // two in each process
+	processes := 2
 	if link.Transport == Verbs {
-		buffers = 2 // The peer may be on another machine.
+		processes = 1 // The peer may be on another machine.
 	}
 	for _, c := range p.Cases {
-		if err := errors.Join(OneOf("buffer", c.Buffer, Kinds), OneOf("mode", c.Mode, Modes)); err != nil {
+		if err := c.validate(link.Transport); err != nil {
 			return err
 		}
-		switch {
-		case c.Size < 0 || c.Size > maxSize:
-			return fmt.Errorf("a size of %v is out of range", c.Size)
-		case c.Buffer == CUDA && c.Touch:
-			return errors.New("only host buffers can be touched")
-		case link.Transport == UnixSocket && (c.Buffer == CUDA || c.Mode != Plain):
-			return errors.New("a Unix socket has only plain sends of host buffers")
-		}
-		if err := checkMemory(c, c.Buffer, buffers*c.largestShape(p.Verify).bufferSize()); err != nil {
+		out, in := c.largestShape(p.Verify).bufferSizes(true)
+		if err := checkMemory(c, c.Buffer, processes*(out+in)); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+func (c Case) validate(over Transport) error {
+	if err := errors.Join(OneOf("buffer", c.Buffer, Kinds), OneOf("mode", c.Mode, Modes)); err != nil {
+		return err
+	}
+	switch {
+	case c.Size < 0 || c.Size > maxSize:
+		return fmt.Errorf("a size of %v is out of range", c.Size)
+	case c.View && (c.Buffer == CUDA || c.Mode != Plain):
+		return errors.New("only plain sends of host buffers can be viewed")
+	case c.View && !c.Touch:
+		return errors.New("a view that is not read moves no bytes; let the messages be touched")
+	case c.Buffer == CUDA && c.Touch:
+		return errors.New("only host buffers can be touched")
+	case over == UnixSocket && (c.Buffer == CUDA || c.Mode != Plain || c.View || c.Way != ""):
+		return errors.New("a Unix socket has only plain sends of host buffers")
+	case c.Blocks != Blocks{}:
+		return c.validateBlocks()
 	}
 	return nil
 }
@@ -120,13 +142,15 @@ func (p Plan) Validate(link Link) error {
 // A SendResult is what was measured for a Case.
 type SendResult struct {
 	Case
-	LatencyNS      float64 `json:"latency_ns"` // half a round trip
+	LatencyNS      float64 `json:"latency_ns,omitempty"` // of a send: half a round trip
+	RoundNS        float64 `json:"round_ns,omitempty"`   // of blocks: to move them all, and hear that they have come
 	BytesPerSecond float64 `json:"bytes_per_second"`
 
 	Transport Transport `json:"transport,omitempty"`
-	Push      bool      `json:"push,omitempty"`   // pushing was allowed
-	Path      string    `json:"path,omitempty"`   // that most messages took while bandwidth was measured
-	Pushed    bool      `json:"pushed,omitempty"` // and it took place
+	Push      bool      `json:"push,omitempty"`     // pushing was allowed
+	Path      string    `json:"path,omitempty"`     // that most messages took while bandwidth was measured
+	Pushed    bool      `json:"pushed,omitempty"`   // and it took place
+	Borrowed  bool      `json:"borrowed,omitempty"` // the views showed the sender's own memory
 	Fallback  string    `json:"fallback,omitempty"`
 	Node      string    `json:"node,omitempty"`      // of the send buffer
 	RecvNode  string    `json:"recv_node,omitempty"` // of the peer's receive buffer

@@ -72,43 +72,57 @@ func (s *session) run(ctx context.Context, report func(SendResult) error) error 
 }
 
 func (s *session) runCase(ctx context.Context, c Case) (r SendResult, err error) {
-	single := shape{count: 1, size: int(c.Size), touch: c.Touch}
 	stream, largest := c.largestShape(false), c.largestShape(s.plan.Verify)
 	e := &endpoint{conn: s.conn, leader: s.leader, mode: c.Mode}
 	defer func() { err = errors.Join(err, e.out.free(), e.in.free()) }()
-	if err := e.allocate(c.Buffer, largest.bufferSize(), s.link.Push); err != nil {
+	if err := e.allocate(c.Buffer, largest, s.link.Push); err != nil {
 		return r, err
 	}
-	if s.plan.Verify {
-		if err := e.verify(ctx, single, largest); err != nil {
-			return r, err
-		}
+	var roundTrip, perWindow measurement
+	if c.Way != "" {
+		perWindow, err = s.measureBlocks(ctx, e, stream)
+	} else {
+		roundTrip, perWindow, err = s.measureSends(ctx, e, stream, largest)
 	}
-	roundTrip, _, err := s.measure(ctx, e, single)
-	if err != nil {
-		return r, err
-	}
-	perWindow, status, err := s.measure(ctx, e, stream)
 	if err != nil {
 		return r, err
 	}
 
 	if !s.leader {
 		r = SendResult{Case: c, Transport: s.link.Transport, Push: s.link.Push, RecvNode: e.in.node().String()}
-		r.noteReceiver(status)
+		r.noteReceiver(perWindow.usual)
+		r.Borrowed = perWindow.borrowed
 		return r, s.tell(ctx, r) // This also tells the leader that the bytes were right.
 	}
 	err = s.hear(ctx, &r)
-	r.noteSender(status)
+	r.noteSender(perWindow.usual)
 	r.Node = e.out.node().String()
-	r.LatencyNS = tenths(roundTrip * 1e9 / 2)
-	r.BytesPerSecond = math.Round(float64(c.Size) * float64(stream.count) / perWindow)
+	if r.LatencyNS = tenths(roundTrip.seconds * 1e9 / 2); c.Way != "" {
+		r.RoundNS = math.Round(perWindow.seconds * 1e9)
+	}
+	r.BytesPerSecond = math.Round(float64(stream.size) * float64(stream.count) / perWindow.seconds)
 	return r, err
 }
 
+func (s *session) measureSends(ctx context.Context, e *endpoint, stream, largest shape) (roundTrip, perWindow measurement, err error) {
+	single := shape{count: 1, size: stream.size, touch: stream.touch, view: stream.view}
+	if s.plan.Verify {
+		err = e.verify(ctx, single, largest)
+	}
+	if err == nil {
+		roundTrip, err = s.measure(ctx, e, single)
+	}
+	if err == nil {
+		perWindow, err = s.measure(ctx, e, stream)
+	}
+	return roundTrip, perWindow, err
+}
+
 func (r *SendResult) noteReceiver(status transport.Status) {
-	if r.Path, r.Pushed = status.Path.String(), status.Pushed; r.Transport == UnixSocket {
+	if r.Pushed = status.Pushed; r.Transport == UnixSocket {
 		r.Path = "socket"
+	} else if status.Path != 0 {
+		r.Path = status.Path.String()
 	}
 	// Only the end that chose a fallback has its cause; the other's error wraps nothing, and points to that end.
 	switch status.Fallback.(type) { //nolint:errorlint // The question is whether this very error wraps any.
@@ -118,6 +132,9 @@ func (r *SendResult) noteReceiver(status transport.Status) {
 }
 
 func (r *SendResult) noteSender(status transport.Status) {
+	if r.Path == "" { // A view has no status, and neither has a window that is written.
+		r.Path = status.Path.String()
+	}
 	if r.Pushed = r.Pushed || status.Pushed; r.Fallback == "" && status.Fallback != nil {
 		r.Fallback = status.Fallback.Error()
 	}
@@ -129,7 +146,7 @@ func (e *endpoint) verify(ctx context.Context, shapes ...shape) (err error) {
 		shapes[i].touch = false // It would paint over the contents.
 		err = e.withExchange(shapes[i], func(x exchange) (err error) {
 			for round := 0; round < verifyRounds && err == nil; round++ {
-				err = x.checked(func() error { return x.run(ctx, 1) })
+				err = x.checked(ctx, func() error { return x.run(ctx, 1) })
 			}
 			return err
 		})
@@ -137,14 +154,20 @@ func (e *endpoint) verify(ctx context.Context, shapes ...shape) (err error) {
 	return err
 }
 
-// measure returns the seconds that a round takes, if this is the leader, and the usual status of the leader's messages.
-func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds float64, usual transport.Status, err error) {
+// A measurement is what one process has seen of the leader's messages.
+type measurement struct {
+	seconds  float64 // of a round, if this is the leader
+	usual    transport.Status
+	borrowed bool
+}
+
+func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (m measurement, err error) {
 	err = e.withExchange(sh, func(x exchange) error {
-		err := x.checked(func() (err error) {
+		err := x.checked(ctx, func() (err error) {
 			if !s.leader {
 				return s.followBatches(ctx, x)
 			}
-			seconds, err = s.plan.timeRounds(sh, func(rounds int) (float64, error) {
+			m.seconds, err = s.plan.timeRounds(sh, func(rounds int) (float64, error) {
 				return s.leadBatch(ctx, x, rounds)
 			})
 			if err != nil {
@@ -155,22 +178,25 @@ func (s *session) measure(ctx context.Context, e *endpoint, sh shape) (seconds f
 		if err == nil {
 			err = x.request.finish(ctx)
 		}
-		usual = x.request.usualStatus()
+		m.usual, m.borrowed = x.request.usualStatus(), x.request.borrowed
 		return err
 	})
-	return seconds, usual, err
+	return m, err
 }
 
 // timeRounds returns the median seconds of a round of shape sh. batch runs rounds and returns their time.
 func (p Plan) timeRounds(sh shape, batch func(rounds int) (seconds float64, err error)) (float64, error) {
-	perBatch := 200e6 / ((float64(sh.size) + 4000) * float64(sh.count))
+	perBatch, least, limit := 200e6/((float64(sh.size)+4000)*float64(sh.count)), 2, p.MaxTime.Seconds()/2 // Sends are measured in two shapes.
+	if sh.way != "" {
+		perBatch, least, limit = 100e6/((float64(sh.size)+400)*float64(sh.count)), 1, p.MaxTime.Seconds()
+	}
 	if sh.touch {
 		perBatch /= touchFactor
 	}
 	if p.Quick {
 		perBatch /= quickFactor
 	}
-	rounds, limit := int(perBatch)+2, p.MaxTime.Seconds()/2 // A case is measured in two shapes.
+	rounds := int(perBatch) + least
 	if limit == 0 {
 		limit = math.Inf(1)
 	}
