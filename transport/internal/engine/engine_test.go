@@ -70,9 +70,11 @@ func (r rig) untilIdle() {
 
 func TestBadLimits(t *testing.T) {
 	for name, limits := range map[string]engine.Limits{
-		"no window":      {MaxMessageBytes: 1},
-		"vast window":    {MaxMessageBytes: 1, MaxUnexpectedBytes: 1 << 62},
-		"negative limit": {MaxMessageBytes: -1 << 63, MaxUnexpectedBytes: 1},
+		"no window":        {MaxMessageBytes: 1, MaxLargeMessages: 1},
+		"vast window":      {MaxMessageBytes: 1, MaxUnexpectedBytes: 1 << 62, MaxLargeMessages: 1},
+		"negative limit":   {MaxMessageBytes: -1 << 63, MaxUnexpectedBytes: 1, MaxLargeMessages: 1},
+		"no tickets":       {MaxMessageBytes: 1, MaxUnexpectedBytes: 1},
+		"too many tickets": {MaxMessageBytes: 1, MaxUnexpectedBytes: 1, MaxLargeMessages: link.MaxOffers + 1},
 	} {
 		if err := limits.Check(); !errors.Is(err, transport.ErrProtocol) {
 			t.Errorf("%s: got %v", name, err)

@@ -18,10 +18,10 @@ var fuzzLimits = engine.Config{MaxUnexpectedBytes: 2048}.Limits()
 
 // FuzzLimits gives the engine a peer with any limits that the handshake lets through.
 func FuzzLimits(f *testing.F) {
-	f.Add(int64(1), int64(1), uint16(0))
-	f.Add(int64(1<<63-1), int64(1<<56), uint16(0xffff))
-	f.Fuzz(func(t *testing.T, maxMessage, maxUnexpected int64, forbid uint16) {
-		theirs := engine.Limits{MaxMessageBytes: maxMessage, MaxUnexpectedBytes: maxUnexpected, Forbid: link.Path(forbid)}
+	f.Add(int64(1), int64(1), uint16(0), uint16(1))
+	f.Add(int64(1<<63-1), int64(1<<56), uint16(0xffff), uint16(link.MaxOffers))
+	f.Fuzz(func(t *testing.T, maxMessage, maxUnexpected int64, forbid, maxLarge uint16) {
+		theirs := engine.Limits{MaxMessageBytes: maxMessage, MaxUnexpectedBytes: maxUnexpected, Forbid: link.Path(forbid), MaxLargeMessages: maxLarge}
 		if theirs.Check() == nil {
 			p := newPlayer(t, theirs)
 			for i := range byte(16) {
