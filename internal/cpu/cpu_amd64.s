@@ -72,3 +72,42 @@ copy:
 	JG         next
 	VZEROUPPER
 	RET
+
+TEXT ·prefetchCopy(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), SI
+	MOVQ n+16(FP), CX
+
+next:
+	PREFETCHT1 (SI)
+	PREFETCHT1 (AX)
+	ADDQ       $64, SI
+	ADDQ       $64, AX
+	SUBQ       $64, CX
+	JG         next
+	RET
+
+#define COPY_WORDS(label, move) \
+label:                   \
+	PREFETCHW_AX;        \
+	move (SI), DX;       \
+	move DX, (DI);       \
+	ADDQ R8, AX;         \
+	ADDQ R8, DI;         \
+	ADDQ R9, SI;         \
+	DECQ CX;             \
+	JG   label;          \
+	RET
+
+TEXT ·copyWords(SB), NOSPLIT, $0-48
+	MOVQ   dst+0(FP), DI
+	MOVQ   dstStride+8(FP), R8
+	MOVQ   src+16(FP), SI
+	MOVQ   srcStride+24(FP), R9
+	MOVQ   count+32(FP), CX
+	IMUL3Q $const_wordsAhead, R8, AX
+	ADDQ   DI, AX
+	CMPQ   length+40(FP), $4
+	JEQ    short
+	COPY_WORDS(long, MOVQ)
+	COPY_WORDS(short, MOVL)

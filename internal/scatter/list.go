@@ -1,5 +1,7 @@
 package scatter
 
+import "github.com/pinpool/pinpool/internal/cpu"
+
 // A List is host memory of this process in a Shape. The zero value is empty.
 type List struct {
 	Shape
@@ -51,36 +53,30 @@ func (l *List) Reset() {
 
 // Gather fills dst from the memory of parts, and moves past those bytes.
 func (c *Cursor) Gather(dst []byte, parts [][]byte) {
+	var pieces cpu.PieceCopier
 	for len(dst) > 0 {
 		part, offset, count, length, stride := c.take(len(dst))
-		copyPieces(dst, length, parts[part][offset:], stride, count, length)
+		if count == 1 {
+			pieces.Copy(dst, parts[part][offset:][:length])
+		} else {
+			pieces.CopyStrided(dst, length, parts[part][offset:], stride, count, length)
+		}
 		dst = dst[count*length:]
 	}
+	pieces.Flush()
 }
 
 // Scatter puts all of src into the memory of parts, and moves past those bytes.
 func (c *Cursor) Scatter(parts [][]byte, src []byte) {
+	var pieces cpu.PieceCopier
 	for len(src) > 0 {
 		part, offset, count, length, stride := c.take(len(src))
-		copyPieces(parts[part][offset:], stride, src, length, count, length)
+		if count == 1 {
+			pieces.Copy(parts[part][offset:], src[:length])
+		} else {
+			pieces.CopyStrided(parts[part][offset:], stride, src, length, count, length)
+		}
 		src = src[count*length:]
 	}
-}
-
-// copyPieces spares the commonest elements of a grid a call each, so that many of their cache misses overlap.
-func copyPieces(dst []byte, dstStride int, src []byte, srcStride, count, length int) {
-	switch length {
-	case 4:
-		for i := range count {
-			*(*[4]byte)(dst[i*dstStride:]) = [4]byte(src[i*srcStride:])
-		}
-	case 8:
-		for i := range count {
-			*(*[8]byte)(dst[i*dstStride:]) = [8]byte(src[i*srcStride:])
-		}
-	default:
-		for i := range count {
-			copy(dst[i*dstStride:][:length], src[i*srcStride:])
-		}
-	}
+	pieces.Flush()
 }

@@ -128,6 +128,7 @@ const (
 func (c *listCopier) step() (err error) {
 	defer safecopy.End(safecopy.Begin(), &err)
 	kernel := &c.link.memory
+	var pieces cpu.PieceCopier
 	for budget := copyStep; c.left > 0 && budget > 0 && !kernel.full(); {
 		n := min(c.ours.Len, c.theirs.Len, c.left, budget)
 		own, place := c.parts[c.ours.Part][c.ours.Offset:][:n], c.places[c.theirs.Part]
@@ -138,7 +139,7 @@ func (c *listCopier) step() (err error) {
 		if from := &c.sources[place.Key]; from.segment == nil {
 			kernel.add(own, uintptr(addr))
 		} else if offset := addr + from.bias; from.segment.has(offset, n) {
-			c.copy(own, from.segment.memory[offset:][:n])
+			c.copy(&pieces, own, from.segment.memory[offset:][:n])
 		} else {
 			return from.segment.outOfRange(offset, n)
 		}
@@ -146,10 +147,11 @@ func (c *listCopier) step() (err error) {
 		c.theirs.Advance(n)
 		c.left, budget = c.left-n, budget-n-pieceCost
 	}
+	pieces.Flush()
 	return nil
 }
 
-func (c *listCopier) copy(own, theirs []byte) {
+func (c *listCopier) copy(pieces *cpu.PieceCopier, own, theirs []byte) {
 	dst, src := own, theirs
 	if c.writing {
 		dst, src = theirs, own
@@ -157,7 +159,7 @@ func (c *listCopier) copy(own, theirs []byte) {
 	if len(src) >= minLargePiece {
 		cpu.CopyLarge(dst, src, c.length)
 	} else {
-		copy(dst, src)
+		pieces.Copy(dst, src)
 	}
 }
 
