@@ -41,3 +41,25 @@ func TestPiecesAreCopiedExactly(t *testing.T) {
 		}
 	}
 }
+
+func TestStridedPiecesAreCopiedExactlyAndInOrder(t *testing.T) {
+	source := make([]byte, 40_000)
+	_, _ = rand.Read(source)
+	for _, length := range []int{1, 4, 8, 9, 700} {
+		for _, gaps := range [][2]int{{0, 8}, {8, 0}, {3, 100}, {100, 0}} {
+			for count := 1; count < 30; count++ {
+				got, want := make([]byte, len(source)), make([]byte, len(source))
+				var pieces PieceCopier
+				pieces.Copy(got, source[50:][:2]) // which the first piece overwrites
+				copy(want, source[50:][:2])
+				pieces.CopyStrided(got[1:], length+gaps[0], source, length+gaps[1], count, length)
+				for i := range count {
+					copy(want[1+i*(length+gaps[0]):], source[i*(length+gaps[1]):][:length])
+				}
+				if pieces.Flush(); !bytes.Equal(got, want) {
+					t.Fatalf("%d pieces of %d bytes, with the gaps %v, differ from the built-in copy", count, length, gaps)
+				}
+			}
+		}
+	}
+}

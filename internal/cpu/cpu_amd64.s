@@ -80,23 +80,46 @@ TEXT ·prefetchCopy(SB), NOSPLIT, $0-24
 
 next:
 	PREFETCHT1 (SI)
-	PREFETCHT1 (AX)
+	PREFETCHW_AX
 	ADDQ       $64, SI
 	ADDQ       $64, AX
 	SUBQ       $64, CX
 	JG         next
 	RET
 
-#define COPY_WORDS(label, move) \
-label:                   \
-	PREFETCHW_AX;        \
-	move (SI), DX;       \
-	move DX, (DI);       \
-	ADDQ R8, AX;         \
-	ADDQ R8, DI;         \
-	ADDQ R9, SI;         \
-	DECQ CX;             \
-	JG   label;          \
+// Words that share lines go four at a time, and only the first asks ahead.
+#define COPY_WORDS(four, one, move) \
+	CMPQ R8, $16;           \
+	JG   one;               \
+	CMPQ R9, $16;           \
+	JG   one;               \
+four:                           \
+	CMPQ CX, $4;            \
+	JLE  one;               \
+	LEAQ 1024(DI), AX;      \
+	PREFETCHW_AX;           \
+	PREFETCHT0 1024(SI);    \
+	move (SI), DX;          \
+	move (SI)(R9*1), BX;    \
+	move DX, (DI);          \
+	move BX, (DI)(R8*1);    \
+	move (SI)(R9*2), DX;    \
+	move (SI)(R11*1), BX;   \
+	move DX, (DI)(R8*2);    \
+	move BX, (DI)(R10*1);   \
+	LEAQ (SI)(R9*4), SI;    \
+	LEAQ (DI)(R8*4), DI;    \
+	SUBQ $4, CX;            \
+	JMP  four;              \
+one:                            \
+	LEAQ (DI)(R12*1), AX;   \
+	PREFETCHW_AX;           \
+	move (SI), DX;          \
+	move DX, (DI);          \
+	ADDQ R8, DI;            \
+	ADDQ R9, SI;            \
+	DECQ CX;                \
+	JG   one;               \
 	RET
 
 TEXT ·copyWords(SB), NOSPLIT, $0-48
@@ -105,9 +128,12 @@ TEXT ·copyWords(SB), NOSPLIT, $0-48
 	MOVQ   src+16(FP), SI
 	MOVQ   srcStride+24(FP), R9
 	MOVQ   count+32(FP), CX
-	IMUL3Q $const_wordsAhead, R8, AX
-	ADDQ   DI, AX
+	LEAQ   (R8)(R8*2), R10
+	LEAQ   (R9)(R9*2), R11
+	IMUL3Q $const_wordsAhead, R8, R12
 	CMPQ   length+40(FP), $4
 	JEQ    short
-	COPY_WORDS(long, MOVQ)
-	COPY_WORDS(short, MOVL)
+	COPY_WORDS(fourLong, oneLong, MOVQ)
+
+short:
+	COPY_WORDS(fourShort, oneShort, MOVL)

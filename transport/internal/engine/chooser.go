@@ -22,7 +22,7 @@ type chooser struct {
 	inFlight int
 
 	// The contest.
-	round int        // which of its cycles is under way, from 1; first the direct ones
+	round int        // which of its cycles is under way, from 1; first those of the way that holds
 	best  [2]float64 // nanoseconds for a byte: direct, relayed
 	total int        // of its messages
 	cycle cycle      // under way
@@ -39,6 +39,9 @@ const (
 	firstRest      = 16
 	firstRestBytes = 16 << 20
 	cyclesPerWay   = 3
+	// A cycle of surelyTimed or longer is little disturbed, so a challenger that loses one by clearLoss gets no other.
+	surelyTimed = time.Millisecond
+	clearLoss   = 1.25
 	// maxCycle ends the cycle of a stream that never drains.
 	maxCycle = 256
 	// A pause counts for at most maxPause times the cycle's work. The rest is the program's own time.
@@ -78,11 +81,12 @@ func (c *chooser) choose(clock wait.Scheduler) (relay bool) {
 	if c.rest <= 0 && (c.inFlight == 0 || c.cycle.messages >= maxCycle) {
 		c.nextCycle(clock.Now())
 	}
-	if c.round > 0 {
-		return c.round > cyclesPerWay
-	}
-	return c.relay
+	return c.relays()
 }
+
+func (c *chooser) relays() bool { return c.relay != c.challenged() }
+
+func (c *chooser) challenged() bool { return c.round > cyclesPerWay }
 
 func (c *chooser) offered() {
 	c.inFlight++
@@ -112,9 +116,12 @@ func (c *chooser) nextCycle(now time.Duration) {
 		if c.inFlight == 0 {
 			took = min(took, (1+maxPause)*(c.cycle.drained-c.cycle.began))
 		}
-		best := &c.best[bit(c.round > cyclesPerWay)]
+		best := &c.best[bit(c.relays())]
 		*best = min(*best, float64(took+1)/float64(c.cycle.bytes))
 		c.total += c.cycle.messages
+		if c.challenged() && took >= surelyTimed && *best > clearLoss*c.best[bit(c.relay)] {
+			c.round = 2 * cyclesPerWay
+		}
 	}
 	c.cycle = cycle{began: now}
 	if c.round++; c.round > 2*cyclesPerWay {

@@ -83,3 +83,10 @@ func TestChooserFollowsAChange(t *testing.T) {
 		t.Error("the old choice stands for more than 1,000 messages")
 	}
 }
+
+func TestAClearLoserOfALongCycleGetsOneMessage(t *testing.T) {
+	c := new(choosers).of(reading, link.CrossMemory, 128<<20, true)
+	if part := (program{window: 1, direct: 50 * time.Millisecond, relayed: 25 * time.Millisecond}).run(c, new(clock), 20); part != 0.95 {
+		t.Errorf("%.2f of 20 messages are relayed", part)
+	}
+}
