@@ -19,8 +19,9 @@ type Group struct {
 	stirred []*Member  // guarded by mu
 	hasNew  atomic.Bool
 
-	polled []*Member // belongs to the goroutine in Await
-	rounds uint
+	polled  []*Member // belongs to the goroutine in Await
+	rounds  uint
+	lastNap time.Duration
 }
 
 // A Member is a connection in a Group. The connection's lock guards it, and is held by the callers of its methods.
@@ -118,6 +119,9 @@ func (g *Group) Await(ctx context.Context) error {
 			g.rest(func(*Member) bool { return true })
 			g.park(ctx)
 		case worked:
+		case s.spinners >= s.processors && min(s.idle, s.now-g.lastNap) > napEvery:
+			g.process.Nap() // nobody else would poll the network for the members that rest
+			g.lastNap = g.process.Now()
 		case first || s.takeTurnToAsk():
 			if g.process.Runnable() { // above all a goroutine that the caller has handed an event to
 				g.process.YieldProcessor()
