@@ -24,6 +24,7 @@ func Device(m DeviceMemory) Buf { return Buf{engine.Buf{Device: m}} }
 // List returns a Buf of the parts in order, which may be of different kinds of host memory, and may
 // be lists themselves. It is one message, and the other end may cut it differently. There can be
 // 1,048,576 parts in all. The slice is read by the call that makes a request or a window of it.
+// Empty parts count for nothing, and the Bytes of a pool buffer that was freed are empty.
 func List(parts []Buf) Buf { return Buf{engine.List(partsOf(parts))} }
 
 // Strided returns a Buf of count pieces of b, of length bytes each, that begin stride bytes

@@ -47,6 +47,7 @@ type Config struct {
 
 	// MaxTotalUnexpectedBytes bounds what all of a listener's connections together hold and have not
 	// received. Each of the MaxConns has an equal share, of at least 32 KiB, which lowers its
-	// MaxUnexpectedBytes to a little over half of that. The default is no bound.
+	// MaxUnexpectedBytes to a little over half of that. The default is no bound. Beside it, each
+	// window that a peer has open takes about 400 bytes.
 	MaxTotalUnexpectedBytes int64
 }

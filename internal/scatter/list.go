@@ -1,6 +1,10 @@
 package scatter
 
-import "github.com/pinpool/pinpool/internal/cpu"
+import (
+	"slices"
+
+	"github.com/pinpool/pinpool/internal/cpu"
+)
 
 // A List is host memory of this process in a Shape. The zero value is empty.
 type List struct {
@@ -42,6 +46,14 @@ func (l *List) AddExtent(from *List, e Extent) {
 		l.AddStrided(from.Parts[part][offset:], count, length, stride)
 		e.Len -= count * length
 	}
+}
+
+// Fitted returns a copy of l if it has far more room than parts, and otherwise nil.
+func (l *List) Fitted() *List {
+	if cap(l.Parts) <= 4*len(l.Parts)+64 {
+		return nil
+	}
+	return &List{Shape{slices.Clone(l.parts), l.pieces}, slices.Clone(l.Parts)}
 }
 
 // Reset empties l, which keeps no memory alive from then on.

@@ -2,6 +2,7 @@
 package spare
 
 import (
+	"math/bits"
 	"sync"
 
 	"github.com/pinpool/pinpool/internal/lock"
@@ -60,3 +61,10 @@ func (p *Pool[T]) Take() *T {
 
 // Put adds a spare.
 func (p *Pool[T]) Put(item *T) { p.pool.Put(item) }
+
+// Sized is a Pool for each power of two, for spares that grow with what they hold. So a
+// small thing that lives long never keeps the memory of a large one.
+type Sized[T any] [bits.UintSize + 1]Pool[T]
+
+// For returns the pool for a size.
+func (s *Sized[T]) For(size int) *Pool[T] { return &s[bits.Len(uint(size))] }

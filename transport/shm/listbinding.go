@@ -22,6 +22,7 @@ const rowSize = 16
 type listBinding struct {
 	link   *shmLink
 	list   *scatter.List
+	count  int // of its parts
 	rights access.Flags
 
 	outsideHeap [][]byte // the parts, with nil for those that need no look-up
@@ -41,7 +42,7 @@ type row struct {
 	export *export // while the peer knows of the list
 }
 
-var spareListBindings spare.Pool[listBinding]
+var spareListBindings spare.Sized[listBinding]
 
 func (l *shmLink) bindList(list *scatter.List, rights access.Flags, effort link.Effort) (link.Binding, error) {
 	described := rights.Remote() != 0
@@ -49,8 +50,8 @@ func (l *shmLink) bindList(list *scatter.List, rights access.Flags, effort link.
 	if described && effort == link.Quick && list.Count() > link.QuickParts {
 		return nil, link.ErrSlow
 	}
-	b := spareListBindings.Take()
-	b.link, b.list, b.rights = l, list, rights
+	b := spareListBindings.For(list.Count()).Take()
+	b.link, b.list, b.count, b.rights = l, list, list.Count(), rights
 	if !described {
 		return b, nil
 	}
@@ -162,5 +163,5 @@ func (b *listBinding) Release() {
 	clear(b.keyOfPlace)
 	b.link, b.list, b.unshared, b.private, b.unknown = nil, nil, nil, false, false
 	b.outsideHeap, b.keyOfHandle, b.keys, b.rows = b.outsideHeap[:0], b.keyOfHandle[:0], b.keys[:0], b.rows[:0]
-	spareListBindings.Put(b)
+	spareListBindings.For(b.count).Put(b)
 }

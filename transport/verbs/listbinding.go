@@ -21,22 +21,24 @@ const maxGap = 256 << 10
 type listBinding struct {
 	link    *queueLink
 	list    *scatter.List
+	count   int // of its parts
 	handles rcache.Handles[rdma.MR]
 	keys    []uint32
 }
 
-var spareListBindings spare.Pool[listBinding]
+var spareListBindings spare.Sized[listBinding]
 
 func (l *queueLink) bindList(list *scatter.List, rights access.Flags, effort link.Effort) (link.Binding, error) {
 	if effort == link.Quick {
 		return nil, link.ErrSlow
 	}
-	b, gap := spareListBindings.Take(), maxGap
+	b, gap := spareListBindings.For(list.Count()).Take(), maxGap
+	b.count = list.Count()
 	if rights&access.RemoteWrite != 0 {
-		gap = 0 // a key that writes covers only what was exposed
+		gap = 0 // a key that writes covers only the parts, of which a strided one spans its gaps
 	}
 	if err := l.adapter.device.Cache().AcquireAll(&b.handles, list.Parts, rights, gap); err != nil {
-		if spareListBindings.Put(b); errors.Is(err, access.ErrUnmapped) {
+		if b.Release(); errors.Is(err, access.ErrUnmapped) {
 			return nil, access.ErrUnmapped
 		}
 		return nil, err
@@ -78,5 +80,5 @@ func (b *listBinding) local(part, offset, size int) ibv.Local {
 func (b *listBinding) Release() {
 	b.handles.Release()
 	b.link, b.list, b.keys = nil, nil, b.keys[:0]
-	spareListBindings.Put(b)
+	spareListBindings.For(b.count).Put(b)
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -24,6 +25,8 @@ type composition struct {
 	// Any other has count pieces of base, from offset on. A slice is a single piece.
 	base                          *Buf
 	offset, count, length, stride int
+	// widest is the slice of base that this one was cut from, if any. It has to fit too.
+	widest *composition
 }
 
 // List is transport.List.
@@ -42,7 +45,13 @@ func (b Buf) cut(offset, count, length, stride int) Buf {
 		}
 		return Buf{Host: b.Host[offset:][:length]}
 	}
-	return Buf{composed: &composition{base: new(b), offset: offset, count: count, length: length, stride: stride}}
+	c := &composition{offset: offset, count: count, length: length, stride: stride}
+	if outer := b.composed; outer != nil && outer.base != nil && outer.count == 1 && outer.fits(math.MaxInt) && c.fits(outer.length) {
+		c.base, c.offset, c.widest = outer.base, outer.offset+offset, cmp.Or(outer.widest, outer) // so slicing again and again nests nothing
+	} else {
+		c.base = new(b)
+	}
+	return Buf{composed: c}
 }
 
 type deviceSlice struct {
@@ -88,9 +97,8 @@ func recycleList(l *scatter.List) {
 // the same list again and again, so it bounds both its depth and its work.
 type flattener struct {
 	depth, steps int
-	// The last base that was composed itself. A list often has many slices of one.
-	base     *composition
-	baseList *scatter.List
+	// The bases that are composed themselves. A list often has many slices of a few.
+	bases map[*composition]*scatter.List
 }
 
 const (
@@ -101,6 +109,8 @@ const (
 var (
 	errTooManyParts = fmt.Errorf("%w: a Buf has more than %d parts; use several requests, or Strided for pieces at equal distances",
 		ErrLimit, scatter.MaxParts)
+	errTooManySteps = fmt.Errorf("%w: a Buf is made of more than %d others, counting those that are empty or adjoin; use several requests",
+		ErrLimit, maxSteps)
 	errTooDeep      = fmt.Errorf("%w: a Buf is nested more than %d deep; see that no List contains itself", ErrLimit, maxDepth)
 	errPartOnDevice = fmt.Errorf("transport: a List or Strided of GPU memory; send each part by itself: %w", errors.ErrUnsupported)
 )
@@ -108,7 +118,7 @@ var (
 // flatten returns a list that the caller recycles.
 func flatten(b *Buf) (*scatter.List, error) {
 	var f flattener
-	defer f.forgetBase()
+	defer f.forgetBases()
 	return f.newList(b)
 }
 
@@ -121,9 +131,9 @@ func (f *flattener) newList(b *Buf) (*scatter.List, error) {
 	return l, nil
 }
 
-func (f *flattener) forgetBase() {
-	if f.base != nil {
-		recycleList(f.baseList)
+func (f *flattener) forgetBases() {
+	for _, l := range f.bases {
+		recycleList(l)
 	}
 }
 
@@ -150,8 +160,11 @@ func (f *flattener) add(l *scatter.List, b *Buf) (err error) {
 }
 
 func (f *flattener) step(l *scatter.List, steps int) error {
-	if f.steps += steps; f.steps > maxSteps || l.Count() > scatter.MaxParts {
+	switch f.steps += steps; {
+	case l.Count() > scatter.MaxParts:
 		return errTooManyParts
+	case f.steps > maxSteps:
+		return errTooManySteps
 	}
 	return nil
 }
@@ -172,7 +185,7 @@ func (f *flattener) addParts(l *scatter.List, parts []Buf) error {
 	return f.step(l, len(parts))
 }
 
-func (f *flattener) addPieces(l *scatter.List, c *composition) error {
+func (f *flattener) addPieces(l *scatter.List, c *composition) (err error) {
 	if c.base.Device != nil {
 		if err := c.check(c.base.Len()); err != nil && c.base.Len() > 0 {
 			return err
@@ -182,10 +195,10 @@ func (f *flattener) addPieces(l *scatter.List, c *composition) error {
 	host, from := c.base.Host, (*scatter.List)(nil)
 	size := len(host)
 	if c.base.composed != nil {
-		if err := f.useBase(c.base); err != nil {
+		if from, err = f.listOf(c.base); err != nil {
 			return err
 		}
-		if from, size = f.baseList, f.baseList.Len(); from.Pieces() == 1 {
+		if size = from.Len(); from.Pieces() == 1 {
 			host, from = from.Parts[0], nil
 		}
 	}
@@ -208,28 +221,35 @@ func (f *flattener) addPieces(l *scatter.List, c *composition) error {
 	return nil
 }
 
-func (f *flattener) useBase(b *Buf) error {
-	if b.composed == f.base {
-		return nil
+func (f *flattener) listOf(base *Buf) (l *scatter.List, err error) {
+	if l = f.bases[base.composed]; l != nil {
+		return l, nil
 	}
-	l, err := f.newList(b)
-	if err == nil {
-		f.forgetBase()
-		f.base, f.baseList = b.composed, l
+	if l, err = f.newList(base); err != nil {
+		return nil, err
 	}
-	return err
+	if f.bases == nil {
+		f.bases = map[*composition]*scatter.List{}
+	}
+	f.bases[base.composed] = l
+	return l, nil
 }
 
-// check reports pieces that do not lie in a base of size bytes.
-func (c *composition) check(size int) error {
-	_, fits := scatter.Reach(c.count, c.length, c.stride, math.MaxInt)
-	if empty := c.count == 0 || c.length == 0; empty {
-		fits = min(c.count, c.length, c.stride) >= 0
-	} else if fits {
-		size -= (c.count-1)*c.stride + c.length
+// fits reports whether the pieces lie in a base of size bytes.
+func (c *composition) fits(size int) bool {
+	if c.offset < 0 || c.offset > size {
+		return false
 	}
-	switch {
-	case fits && 0 <= c.offset && c.offset <= size:
+	if c.count == 0 || c.length == 0 {
+		return min(c.count, c.length, c.stride) >= 0
+	}
+	_, fits := scatter.Reach(c.count, c.length, c.stride, size-c.offset)
+	return fits
+}
+
+func (c *composition) check(size int) error {
+	switch c = cmp.Or(c.widest, c); {
+	case c.fits(size):
 		return nil
 	case c.count == 1 && c.stride == 0:
 		return fmt.Errorf("%w: Slice(%d, %d) of a Buf of %d bytes; give an offset and a length that lie within it",

@@ -79,6 +79,11 @@ func (cl *client) onExpose(f *link.Frame) (err error) {
 			a.use.find()
 		}
 	}
+	for u := range cl.queue.All { // those that stand behind frames without room
+		if u.hasLearnedOfWindow() {
+			u.find()
+		}
+	}
 	return nil
 }
 

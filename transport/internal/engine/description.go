@@ -32,7 +32,7 @@ type description struct {
 	list  scatter.Remote
 }
 
-var spareDescriptions spare.Pool[description]
+var spareDescriptions spare.Sized[description]
 
 // descriptionGrowth is how many bytes of memory a byte of a description takes, once it is parsed.
 const descriptionGrowth = 4
@@ -50,7 +50,7 @@ var errNoRoomForList = fmt.Errorf("%w: the connection holds as many descriptions
 func (all *descriptions) onFrame(size uint64, piece []byte) error {
 	if all.got == 0 && all.arriving == nil {
 		if all.of = size; size <= uint64(all.room) {
-			all.arriving, all.room = spareDescriptions.Take(), all.room-int(size)
+			all.arriving, all.room = spareDescriptions.For(int(size)).Take(), all.room-int(size)
 		}
 	}
 	if all.got += uint64(len(piece)); size != all.of || all.got > size {
@@ -82,7 +82,8 @@ func (all *descriptions) attach(o *link.Offer) (*description, error) {
 // release takes back a description, if there is one.
 func (all *descriptions) release(d *description) {
 	if d != nil {
-		all.room, d.bytes = all.room+len(d.bytes), d.bytes[:0]
-		spareDescriptions.Put(d)
+		size := len(d.bytes)
+		all.room, d.bytes = all.room+size, d.bytes[:0]
+		spareDescriptions.For(size).Put(d)
 	}
 }

@@ -21,7 +21,9 @@ func (c *Conn) blameLimit(r *request, cause error) error {
 	var limit string
 	switch m := r.machine.(type) {
 	case *send:
-		limit = c.sender.blocked()
+		if m.state == sendQueued {
+			limit = c.sender.blocked()
+		}
 	case *receive:
 		if m.state == receivePosted {
 			limit = c.receiver.blocking()

@@ -26,12 +26,16 @@ func (p *payload) open(b *Buf) error {
 		return nil
 	}
 	l, err := flatten(b)
-	if err != nil || l.Pieces() > 1 {
-		p.List = l
+	switch {
+	case err != nil:
 		return err
-	}
-	if l.Pieces() == 1 {
+	case l.Pieces() == 1:
 		p.Host = l.Parts[0]
+	case l.Pieces() > 1:
+		if p.List = l.Fitted(); p.List == nil { // a short list may live long, and must not keep a long one's room
+			p.List = l
+			return nil
+		}
 	}
 	recycleList(l)
 	return nil

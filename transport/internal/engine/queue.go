@@ -128,6 +128,9 @@ func (e *entry) Ended() {
 
 func (q *Queue) post(e *entry) {
 	q.mu.Lock()
+	if e.member.conn.life.ended() {
+		e.node.Unlink() // the end goes behind the completions that it has caused
+	}
 	if !q.ready.Has(&e.node) && !q.closed.Load() {
 		q.ready.Push(&e.node)
 	}

@@ -165,7 +165,7 @@ func (r *receive) take(m *message) {
 		}
 		if r.mayTakeRelay() {
 			r.move(gotRelay)
-			r.relay.begin(&r.request)
+			r.relay.begin(&r.request, &m.offer, 1)
 			return
 		}
 		r.conn.receiver.halt(m)

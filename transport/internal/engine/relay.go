@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/scatter"
 )
 
 // A direct copy by the processor keeps one core busy while the sender's waits. So a
@@ -34,6 +35,7 @@ type relayWait struct {
 	request   *request
 	withdrawn bool
 	seen      int // the bytes that had come at the last good poll
+	dearer    int // how many times slower they are to fetch than contiguous ones
 	// patience runs down while nothing comes, and each byte brings a nanosecond of it back.
 	patience time.Duration
 	lastLook time.Duration // 0 while frames keep coming
@@ -43,8 +45,19 @@ type relayWait struct {
 // frames' time, and about a sixteenth of what fetching them would take.
 func graceFor(bytes int) time.Duration { return 4*time.Microsecond + time.Duration(bytes/64) }
 
-func (w *relayWait) begin(r *request) {
-	*w = relayWait{request: r, patience: graceFor(r.status.Len)}
+// pinCost is how many bytes the kernel copies in the time that it takes to pin a piece of the peer's memory.
+const pinCost = 4096
+
+// begin takes the peer's memory, and the number of extents of it that r wants.
+func (w *relayWait) begin(r *request, remote *link.Offer, extents int) {
+	*w = relayWait{request: r, dearer: 1}
+	if remote.List != nil && extents <= 1 {
+		extents = min(remote.List.Pieces(), r.status.Len/minDirectPiece)
+	}
+	if remote.Path == link.CrossMemory {
+		w.dearer += min(extents, scatter.MaxParts) * pinCost / r.status.Len
+	}
+	w.patience = graceFor(r.status.Len * w.dearer)
 	r.transfer = w
 	r.conn.transfers.Push(&r.copying)
 }
@@ -55,7 +68,7 @@ func (w *relayWait) Poll() (link.Progress, error) {
 		return link.Finished, nil
 	}
 	if got := r.payload.offset; got-w.seen >= c.pieceOf(r.status.Len) {
-		w.patience = min(w.patience+time.Duration(got-w.seen), graceFor(r.status.Len-got))
+		w.patience = min(w.patience+time.Duration(got-w.seen), graceFor((r.status.Len-got)*w.dearer))
 		w.seen, w.lastLook = got, 0
 		return link.Working, nil
 	}

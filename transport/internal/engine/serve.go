@@ -80,9 +80,10 @@ func (o *owner) answer(a *ask) bool {
 		result = revoked
 	case a.faulted || a.size == 0 && w.broken:
 		result = faulted
-	case a.optional && a.sent == 0 && (!c.watch.HasWaiters() || c.watch.Contended()):
+	case a.optional && a.sent == 0 && (!c.watch.HasWaiters() || !o.relaying && c.watch.Contended()):
 		result = declined
 	case a.size > 0:
+		o.relaying = a.optional
 		sent, err := o.sendBytes(a)
 		if err == nil {
 			return sent
@@ -120,6 +121,7 @@ func (o *owner) drop(a *ask) {
 	}
 	a.walk, a.window, a.faulted = nil, nil, false
 	o.waiting--
+	o.relaying = o.relaying && o.waiting > 0
 	spareAsks.Put(a)
 }
 

@@ -209,7 +209,7 @@ func (u *use) find() {
 	case u.wantsRelay():
 		u.move(asksForRelay)
 		u.conn.receiver.senderAway = false
-		u.relay.begin(&u.request)
+		u.relay.begin(&u.request, &w.Offer, len(u.extents))
 	default:
 		u.copy()
 	}
@@ -292,9 +292,6 @@ func (u *use) serve(why error) {
 func (u *use) sendNext() bool {
 	cl := &u.conn.client
 	switch {
-	case u.hasLearnedOfWindow():
-		u.find()
-		return true
 	case u.state == useLooking || u.state == useConfirming:
 		var ticket link.Ticket
 		if u.window != nil {
@@ -364,7 +361,7 @@ func (u *use) onData(data []byte) {
 	}
 }
 
-var errOwnerFault = fmt.Errorf("the memory of the peer's window has failed: %w", safecopy.ErrFault)
+var errOwnerFault = fmt.Errorf("the memory of the peer's window has failed, and its owner has to Expose other memory: %w", safecopy.ErrFault)
 
 func (u *use) onVerdict(result verdict) {
 	switch {

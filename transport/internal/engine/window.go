@@ -64,8 +64,9 @@ type owner struct {
 	spares      spare.Stack[*window]
 	open, taken int // windows; and those with the revoked ones
 
-	asks    list.List[ask]
-	waiting int // in asks
+	asks     list.List[ask]
+	waiting  int  // in asks
+	relaying bool // the last ask was optional, and was served; as with a send, only a relay's start heeds contention
 }
 
 // Window is transport.Window.

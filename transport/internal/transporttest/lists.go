@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"os"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -19,6 +20,8 @@ var listTests = []test{
 	{"PersistentList", func(f *Fixture) { f.smallAndLarge(persistentList) }},
 	{"ListTooShort", listTooShort},
 	{"BadBufs", badBufs},
+	{"SlicesOfSeveralLists", slicesOfSeveralLists},
+	{"ShortListsKeepLittle", shortListsKeepLittle},
 	{"FreedPart", freedPart},
 	{"FaultingPart", func(f *Fixture) { f.smallAndLarge(faultingPart) }},
 	{"WithdrawnList", withdrawnList},
@@ -199,6 +202,56 @@ func badBufs(f *Fixture) {
 		}
 	}
 	f.Works(a, b)
+}
+
+// slicesOfSeveralLists interleaves keys and values, as a KV cache does.
+func slicesOfSeveralLists(f *Fixture) {
+	const count, block = 4096, 3
+	keys, values := Blocks(f.blank(Heap, count*block), count*block, block).Fill(1), Blocks(f.blank(Heap, count*block), count*block, block).Fill(2)
+	var parts []transport.Buf
+	var want []byte
+	for i := range count {
+		parts = append(parts, keys.Slice(i*block, block), values.Slice(0, (i+1)*block).Slice(i*block, block))
+		want = append(append(want, keys.Pieces[i]...), values.Pieces[i]...)
+	}
+	rest := transport.List(parts)
+	for range 100 {
+		rest, want = rest.Slice(1, len(want)-1), want[1:]
+	}
+	a, b := f.Pair()
+	got := make([]byte, len(want))
+	if f.TransferBuf(a, b, rest, transport.Bytes(got)); !bytes.Equal(got, want) {
+		f.Error("the list has arrived with other bytes")
+	}
+}
+
+// shortListsKeepLittle keeps a window of two parts open after each long list.
+func shortListsKeepLittle(f *Fixture) {
+	if testing.Short() {
+		f.Skip("it makes long lists")
+	}
+	const rounds, count = 20, 20_000
+	a, b := f.Pair()
+	memory := f.blank(Pool, count)
+	long, short := Blocks(memory, count, 1).Buf, Blocks(memory, 2, 1).Buf
+	held := func() int64 {
+		var m runtime.MemStats
+		runtime.GC()
+		runtime.GC() // which empties the pools of spares
+		runtime.ReadMemStats(&m)
+		return int64(m.HeapAlloc)
+	}
+	before := held()
+	for range rounds {
+		w := f.Expose(a, long, access.RemoteRead)
+		f.Works(a, b)
+		w.Revoke()
+		f.Works(a, b)
+		f.Expose(a, short, access.RemoteRead)
+	}
+	if f.Works(a, b); held()-before > rounds*count*16 {
+		f.Errorf("%d windows of two parts keep %d bytes", rounds, held()-before)
+	}
 }
 
 func freedPart(f *Fixture) {

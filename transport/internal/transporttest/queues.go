@@ -65,8 +65,9 @@ func queueCompletions(f *Fixture) {
 	f.Must(q.Add(f.request(b.StartRead(w.ID(), nil, transport.Bytes(got))), 3))
 	f.Must(errors.Join(f.event(q, transport.EventCompleted, 3).Err, Verify(got, Large, 3)))
 
-	f.Must(errors.Join(q.Add(f.StartRecv(b, 7, nil), 4), b.Close()))
+	f.Must(errors.Join(q.Watch(b, 5), q.Add(f.StartRecv(b, 7, nil), 4), b.Close())) // with the message of tag 6 unreceived
 	f.Is("the event after Close", f.event(q, transport.EventCompleted, 4).Err, transport.ErrClosed)
+	f.Is("the last event", f.event(q, transport.EventEnded, 5).Err, transport.ErrClosed)
 	f.noEvent(q)
 }
 
