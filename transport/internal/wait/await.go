@@ -77,14 +77,15 @@ const maxSpareSleepers = 256
 // Await returns at the next End of a pending r, even if r has begun again by
 // then, or with the error of ctx. It lets go of the lock while it waits. The
 // caller ends with Leave.
-func (w *Watch) Await(ctx context.Context, r *Waiter) error {
+func (w *Watch) Await(ctx context.Context, r *Waiter) (err error) {
+	w.awaiting++
 	for turn := r.turn; r.turn == turn; {
 		outnumbered := !w.driving && w.drive(ctx, r)
 		if r.turn != turn {
 			break
 		}
-		if err := ctx.Err(); err != nil {
-			return err
+		if err = ctx.Err(); err != nil {
+			break
 		}
 		if outnumbered {
 			w.process.poller.add(w)
@@ -93,7 +94,8 @@ func (w *Watch) Await(ctx context.Context, r *Waiter) error {
 			w.sleep(ctx, r)
 		}
 	}
-	return nil
+	w.awaiting--
+	return err
 }
 
 // drive works for everyone until r ends, ctx ends or nothing has happened for a
@@ -218,11 +220,9 @@ func (w *Watch) park(ctx context.Context, r *Waiter) {
 	s.waiter = r
 	w.sleepers.Push(&s.ofWatch)
 	r.sleepers.Push(&s.ofWaiter)
-	w.parked++
 	w.mu.Unlock()
 	w.process.Park(s.token, done)
 	w.mu.Lock()
-	w.parked--
 	s.ofWatch.Unlink()
 	s.ofWaiter.Unlink()
 	if len(s.token) > 0 { // ctx came first

@@ -60,7 +60,7 @@ type Watch struct {
 	period      time.Duration
 
 	sleepers      list.List[sleeper] // oldest first
-	parked        int                // the sleepers, and those that have been woken and are not back yet
+	awaiting      int                // goroutines in Await
 	resting       int                // members of groups, which count as sleepers
 	spareSleepers spare.Stack[*sleeper]
 	recent        history
@@ -102,7 +102,7 @@ func (w *Watch) Enlist() {
 func (w *Watch) OnTimer() bool { return w.ticking && !w.armed && !w.driving }
 
 // HasWaiters reports whether some goroutine waits on the connection.
-func (w *Watch) HasWaiters() bool { return w.driving || w.parked > 0 }
+func (w *Watch) HasWaiters() bool { return w.awaiting > 0 }
 
 // Contended reports whether others need the processor or the core, as far as the last look and the poller tell.
 func (w *Watch) Contended() bool { return w.recent.contended || w.process.poller.count.Load() > 0 }
