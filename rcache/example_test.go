@@ -78,3 +78,29 @@ func ExampleDeclare() {
 	// 999 hits
 	// deregister 42
 }
+
+// Blocks of one buffer share a registration, if they lie close enough.
+func ExampleCache_AcquireAll() {
+	cache, err := rcache.New(card{}, rcache.Config{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer cache.Close()
+
+	buf := make([]byte, 1<<20)
+	blocks := [][]byte{buf[512<<10:][:4096], buf[:4096], buf[300<<10:][:4096]}
+	var handles rcache.Handles[uint32]
+	if err := cache.AcquireAll(&handles, blocks, access.ReadOnly, 1<<20); err != nil {
+		log.Fatal(err)
+	}
+	defer handles.Release()
+	for i := range blocks {
+		fmt.Println("block", i, "has key", handles.Key(i))
+	}
+	// Output:
+	// register read-only
+	// block 0 has key 42
+	// block 1 has key 42
+	// block 2 has key 42
+	// deregister 42
+}

@@ -10,6 +10,9 @@
 // [Conn.Send] and [Conn.Recv] block. A [Request] is the non-blocking and the
 // persistent form, and [Conn.Probe] finds a message's length first.
 //
+// A [List] sends scattered memory as one message, a [Window] lets the peer read or
+// write memory until it is revoked, and a [Queue] has one goroutine serve many connections.
+//
 // # Who owns a buffer
 //
 // When Send, Recv, [Request.Cancel], [Request.Free] or [Conn.Close] returns, or
