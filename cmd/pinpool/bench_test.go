@@ -83,6 +83,26 @@ func TestBenchSend(t *testing.T) {
 	}
 }
 
+func TestBenchSendThroughViews(t *testing.T) {
+	cmd := benchCommand(t, unconfined, "send --view --verify --buffer anon,pool --sizes 9,40001"+briefly)
+	for _, r := range benchResults[bench.SendResult](t, cmd, 4) {
+		if !r.View || !r.Touch || r.LatencyNS <= 0 || r.Borrowed != (r.Buffer == bench.Pool && r.Size > 9) {
+			t.Errorf("%+v", r)
+		}
+	}
+}
+
+func TestBenchBlocks(t *testing.T) {
+	for _, flags := range []string{"--size 3000", "--size 8 --stride 24", "--size 3000 --push"} {
+		cmd := benchCommand(t, unconfined, "blocks --verify --count 50"+briefly+flags)
+		for _, r := range benchResults[bench.SendResult](t, cmd, 2*len(bench.Ways)) {
+			if r.Count != 50 || r.RoundNS <= 0 || r.BytesPerSecond <= 0 || r.Way == bench.Write && r.Buffer == bench.Pool && r.Pushed != r.Push {
+				t.Errorf("%s: %+v", flags, r)
+			}
+		}
+	}
+}
+
 func TestBenchExplainsAFallback(t *testing.T) {
 	container := testenv.Confinement{Docker: true, Deny: []uintptr{unix.SYS_PROCESS_VM_READV}}
 	cmd := benchCommand(t, container, "--max-time 1ns --buffer anon,shm-ro --sizes 128KiB")
@@ -126,6 +146,11 @@ func TestBenchRefusesBadFlags(t *testing.T) {
 		"send --transport unix --mode persistent": "only plain sends",
 		"send --transport verbs --push":           "only the shm transport",
 		"send --listen localhost:0":               "need --transport verbs",
+		"blocks --way scatter":                    `unknown way "scatter"`,
+		"blocks --count 0":                        "cannot move 0 blocks",
+		"blocks --size 16 --stride 8":             "would overlap",
+		"blocks --count 1000000 --size 1GiB":      "choose a smaller size",
+		"send --view --mode persistent":           "can be viewed",
 		"--plot chart.png":                        "ends in .svg",
 		"service --clients 0":                     "cannot run 0 clients",
 		"service --size 7":                        "cannot make calls of 7 B",
