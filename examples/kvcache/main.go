@@ -58,7 +58,7 @@ func run(ctx context.Context, args []string) error {
 	case len(args) > 2 && args[0] == "read":
 		return read(ctx, args[1], args[2:])
 	}
-	return errors.New("usage: kvcache own SOCKET | read SOCKET KEY...")
+	return errors.New("usage: kvcache own SOCKET | read SOCKET KEY [KEY...]")
 }
 
 func read(ctx context.Context, socket string, words []string) error {

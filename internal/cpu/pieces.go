@@ -52,7 +52,7 @@ func (c *PieceCopier) CopyStrided(dst []byte, dstStride int, src []byte, srcStri
 func prefetchCopy(dst, src *byte, n int)
 
 // wordsAhead is how far copyWords asks ahead for the lines of dst. Loads overlap by themselves.
-const wordsAhead = 16
+const wordsAhead = 16 //nolint:unused // the assembly uses it
 
 // copyWords copies at least one word of 4 or 8 bytes.
 //
