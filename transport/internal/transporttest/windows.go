@@ -92,6 +92,7 @@ func writeEachKind(f *Fixture) {
 		if err := Verify(memory, Large, 1); err != nil || f.unexplained(status) || status.Pushed && !f.Transport.Push {
 			f.Errorf("%s: %+v: %v", kind, status, err)
 		}
+		_ = owner.Err() // and that the next comes after the look
 		if status = f.Uses(writer.StartWrite, w.ID(), nil, transport.Bytes(Pattern(Large, 2))); kind == Pool && status.Pushed != f.Transport.Push {
 			f.Errorf("a pool buffer is written with %+v", status)
 		}
