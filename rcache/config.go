@@ -25,9 +25,10 @@ type Config struct {
 	// for each use. The default is 256 MiB, or the MaxBytes given if that is more.
 	MaxHeapBytes int64
 
-	// NoRemoteReuse gives each request for remote rights a key of its own, which
-	// is dead when Release returns. Otherwise a peer that was once given a key can
-	// use it for as long as the entry is cached.
+	// NoRemoteReuse gives each request for remote rights a registration of its own, which
+	// has ended when Release returns. Otherwise a peer that was once given a key can
+	// use it for as long as the entry is cached. A device may give the same number
+	// to a later registration, as mlx5 does, and the old key then reaches that one.
 	NoRemoteReuse bool
 
 	// WholeDeclared makes a miss in memory given to [Declare], such as a pool's

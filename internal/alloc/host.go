@@ -16,6 +16,8 @@ type HostConfig struct {
 	Placement numa.Placement
 	HugePages bool
 	AllowPush bool
+	// Preferred says that the Placement is the library's own choice, so failing to follow it is no error.
+	Preferred bool
 }
 
 // An Attach prepares a new host chunk, for example by registering it. It returns the chunk's value and a
@@ -26,7 +28,7 @@ type Attach[T any] func(memory []byte) (value T, detach func() error, err error)
 // registration caches. A chunk's descriptor stays open while it lives, so that a transport can find the file
 // and pass it to a peer. The default MaxBytes follows the process's cgroups. attach may be nil.
 func NewHost[T any](cfg Config, host HostConfig, attach Attach[T]) (*Allocator[T], error) {
-	if err := checkPlacement(host.Placement); err != nil {
+	if err := checkPlacement(host.Placement); err != nil && !host.Preferred {
 		return nil, err
 	}
 	cfg.Granule = os.Getpagesize()

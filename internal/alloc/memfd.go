@@ -88,7 +88,7 @@ func (m *memfd) setUp(cfg HostConfig, size int) (err error) {
 	if cfg.HugePages && !m.huge {
 		_ = unix.Madvise(m.memory, unix.MADV_HUGEPAGE) // Transparent huge pages are a bonus.
 	}
-	if err := numa.Bind(m.memory, cfg.Placement); bindDenied(err) {
+	if err := numa.Bind(m.memory, cfg.Placement); bindDenied(err) || err != nil && cfg.Preferred {
 		m.fallback = fmt.Errorf("mpool: pages are not placed: %w", err)
 	} else if err != nil {
 		return err

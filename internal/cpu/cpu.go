@@ -13,6 +13,9 @@ func Pause()
 //go:noescape
 func PrefetchForWrite(p *byte, lines int)
 
+// FenceDevices keeps what follows behind this core's earlier loads and atomic operations, also as devices see it.
+func FenceDevices()
+
 // Yield offers this thread's core to another thread.
 func Yield() {
 	// It cannot fail, and a raw call keeps the processor from being handed off.

@@ -8,6 +8,10 @@ TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
 	RET
 
+// That order holds by itself.
+TEXT ·FenceDevices(SB), NOSPLIT, $0-0
+	RET
+
 TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-16
 	MOVQ p+0(FP), AX
 	MOVQ lines+8(FP), CX

@@ -5,6 +5,10 @@ TEXT ·Pause(SB), NOSPLIT, $0-0
 	YIELD
 	RET
 
+TEXT ·FenceDevices(SB), NOSPLIT, $0-0
+	DMB $0x3 // the outer shareable domain, loads and stores
+	RET
+
 TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-16
 	MOVD p+0(FP), R0
 	MOVD lines+8(FP), R1

@@ -25,6 +25,7 @@ enum {
   PP_CU_MEMHOSTREGISTER_READ_ONLY = 8,
   PP_CU_MEMORYTYPE_DEVICE = 2,
   PP_CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+  PP_CU_POINTER_ATTRIBUTE_SYNC_MEMOPS = 6,
   PP_CU_POINTER_ATTRIBUTE_BUFFER_ID = 7,
   PP_CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
   PP_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
@@ -61,6 +62,7 @@ enum {
   F(cuIpcGetMemHandle, CUipcMemHandle *, CUdeviceptr) \
   F(cuIpcOpenMemHandle_v2, CUdeviceptr *, CUipcMemHandle, unsigned) \
   F(cuIpcCloseMemHandle, CUdeviceptr) \
+  F(cuPointerSetAttribute, const void *, CUpointer_attribute, CUdeviceptr) \
   F(cuMemGetHandleForAddressRange, void *, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long) \
   F(cuStreamCreate, CUstream *, unsigned) \
   F(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *) \

@@ -123,6 +123,7 @@ static CUresult pp_unpin(uintptr_t c, uintptr_t p) PP_IN(cu.cuMemHostUnregister(
 static CUresult pp_export(uintptr_t c, CUipcMemHandle *h, CUdeviceptr p) PP_IN(cu.cuIpcGetMemHandle(h, p))
 static CUresult pp_open(uintptr_t c, CUdeviceptr *p, CUipcMemHandle *h) PP_IN(cu.cuIpcOpenMemHandle_v2(p, *h, PP_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
 static CUresult pp_close(uintptr_t c, CUdeviceptr p) PP_IN(cu.cuIpcCloseMemHandle(p))
+static CUresult pp_sync_copies(uintptr_t c, CUdeviceptr p) PP_IN(cu.cuPointerSetAttribute(&(unsigned){1}, PP_CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, p))
 static CUresult pp_dma_buf(uintptr_t c, int *fd, CUdeviceptr p, size_t n) PP_IN(dma_buf(fd, p, n))
 static CUresult pp_new_stream(uintptr_t c, uintptr_t *s) PP_IN(cu.cuStreamCreate((CUstream *)s, PP_CU_STREAM_NON_BLOCKING))
 static CUresult pp_synchronize(uintptr_t c, uintptr_t s) PP_IN(uncaptured(s) ?: cu.cuStreamSynchronize((CUstream)s))

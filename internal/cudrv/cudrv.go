@@ -77,6 +77,8 @@ type Context interface {
 	// same address, and needs another CloseIPC.
 	OpenIPC(h IPCHandle) (Ptr, error)
 	CloseIPC(p Ptr) error
+	// SyncCopies makes the copies that the driver calls synchronous really so, for the allocation at p.
+	SyncCopies(p Ptr) error
 	// ExportDMABuf returns a descriptor for a range of whole host pages.
 	ExportDMABuf(p Ptr, size int) (fd int, err error)
 

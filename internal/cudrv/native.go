@@ -127,6 +127,8 @@ func (c *context) OpenIPC(h IPCHandle) (Ptr, error) {
 
 func (c *context) CloseIPC(p Ptr) error { return check(C.pp_close(c.c, C.CUdeviceptr(p))) }
 
+func (c *context) SyncCopies(p Ptr) error { return check(C.pp_sync_copies(c.c, C.CUdeviceptr(p))) }
+
 func (c *context) ExportDMABuf(p Ptr, size int) (int, error) {
 	fd := C.int(-1)
 	err := check(C.pp_dma_buf(c.c, &fd, C.CUdeviceptr(p), C.size_t(size)))

@@ -109,6 +109,7 @@ var callAll = testenv.NewChild("calls", func([]string) error {
 	h, _ := c.ExportIPC(0xa0)
 	p, _ := c.OpenIPC(h)
 	fmt.Println(c.CloseIPC(p))
+	fmt.Println(c.SyncCopies(0xa0))
 	fmt.Println(c.ExportDMABuf(0xa0, 0x10))
 	fmt.Println(first.ExportDMABuf(0xa0, 0x10))
 	s, _ := c.NewStream()
@@ -141,6 +142,8 @@ c1 cuMemHostUnregister 1000
 c1 cuIpcGetMemHandle a0
 c1 cuIpcOpenMemHandle_v2 7 1
 c1 cuIpcCloseMemHandle b0
+<nil>
+c1 cuPointerSetAttribute 1 6 a0
 <nil>
 c1 cuMemGetHandleForAddressRange a0 10 1
 9 <nil>

@@ -14,12 +14,15 @@ enum {
 	PV_ACCESS_REMOTE_WRITE = 2,
 	PV_ACCESS_REMOTE_READ = 4,
 	PV_ACCESS_REMOTE_ATOMIC = 8,
+	PV_ACCESS_RELAXED_ORDERING = 1 << 20,
 
 	PV_QPT_RC = 2,
 	PV_QPS_INIT = 1,
 	PV_QPS_RTR = 2,
 	PV_QPS_RTS = 3,
+	PV_QPS_ERR = 6,
 	PV_MTU_256 = 1,
+	PV_QPF_GRH_REQUIRED = 1,
 
 	PV_QP_STATE = 1 << 0,
 	PV_QP_ACCESS_FLAGS = 1 << 3,
@@ -36,20 +39,24 @@ enum {
 	PV_QP_SQ_PSN = 1 << 16,
 	PV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
 	PV_QP_DEST_QPN = 1 << 20,
-
-	PV_WR_SEND = 2,
-	PV_WR_RDMA_WRITE = 0,
-	PV_WR_RDMA_READ = 4,
 };
 
 struct pv_device_attr {
 	uint64_t pad0[10];
 	uint64_t max_mr_size;
-	uint32_t pad1[14];
+	uint32_t pad1[8];
+	int max_sge;
+	int max_sge_rd;
+	int pad2;
+	int max_cqe;
+	int pad3[2];
 	int max_qp_rd_atom;
-	int pad2[2];
+	int pad4[2];
 	int max_qp_init_rd_atom;
-	int pad3[18];
+	int pad5[13];
+	int max_srq;
+	int max_srq_wr;
+	int pad6[3];
 };
 
 struct pv_port_attr {
@@ -59,7 +66,9 @@ struct pv_port_attr {
 	uint32_t max_msg_sz;
 	uint16_t pad2[5];
 	uint16_t lid;
-	uint16_t pad3[46]; // with room, since releases add members
+	uint8_t pad3[11];
+	uint8_t flags;
+	uint8_t pad4[80]; // with room, since releases add members
 };
 
 struct pv_sge {
@@ -96,6 +105,19 @@ struct pv_wc {
 	uint32_t pad1[6];
 };
 
+struct pv_async_event {
+	_Alignas(8) int port_num; // element.port_num
+	int pad0;
+	uint32_t event_type;
+};
+
+struct pv_srq_init_attr {
+	void *pad0;
+	uint32_t max_wr; // attr.max_wr
+	uint32_t max_sge; // attr.max_sge
+	uint32_t pad1;
+};
+
 struct pv_qp_cap {
 	uint32_t max_send_wr;
 	uint32_t max_recv_wr;
@@ -108,7 +130,7 @@ struct pv_qp_init_attr {
 	void *pad0;
 	struct pv_cq *send_cq;
 	struct pv_cq *recv_cq;
-	void *pad1;
+	struct pv_srq *srq;
 	struct pv_qp_cap cap;
 	uint32_t qp_type;
 	int sq_sig_all;
@@ -167,18 +189,28 @@ struct pv_cq {
 	struct pv_context *context;
 };
 
+struct pv_srq {
+	struct pv_context *context;
+};
+
 struct pv_context_ops {
 	void *pad0[11];
 	int (*poll_cq)(struct pv_cq *, int, struct pv_wc *);
 	int (*req_notify_cq)(struct pv_cq *, int);
-	void *pad1[12];
+	void *pad1[7];
+	int (*post_srq_recv)(struct pv_srq *, struct pv_recv_wr *, struct pv_recv_wr **);
+	void *pad2[4];
 	int (*post_send)(struct pv_qp *, struct pv_send_wr *, struct pv_send_wr **);
 	int (*post_recv)(struct pv_qp *, struct pv_recv_wr *, struct pv_recv_wr **);
+	void *pad3[5];
 };
 
 struct pv_context {
 	void *device;
 	struct pv_context_ops ops;
+	int pad0;
+	int async_fd;
+	int num_comp_vectors;
 };
 
 struct pv_pd {

@@ -47,9 +47,7 @@ func (a *assertions) members(t *testing.T, name, body string) {
 			theirs = ours
 		}
 		a.equal(fmt.Sprintf("offsetof(struct pv_%s, %s)", name, ours), fmt.Sprintf("offsetof(struct ibv_%s, %s)", name, theirs))
-		if ours != "ops" { // of which abi.h has only the beginning
-			a.equal(fmt.Sprintf("sizeof(((struct pv_%s *)0)->%s)", name, ours), fmt.Sprintf("sizeof(((struct ibv_%s *)0)->%s)", name, theirs))
-		}
+		a.equal(fmt.Sprintf("sizeof(((struct pv_%s *)0)->%s)", name, ours), fmt.Sprintf("sizeof(((struct ibv_%s *)0)->%s)", name, theirs))
 	}
 }
 
@@ -87,7 +85,13 @@ func TestDeclarationsMatchVerbsHeader(t *testing.T) {
 		"offsetof(struct ibv_wc, wr_id)":    unsafe.Offsetof(c.ID),
 		"offsetof(struct ibv_wc, status)":   unsafe.Offsetof(c.Status),
 		"offsetof(struct ibv_wc, byte_len)": unsafe.Offsetof(c.Len),
-		"IBV_SEND_FENCE":                    uintptr(Fence),
+		"offsetof(struct ibv_wc, qp_num)":   unsafe.Offsetof(c.QPN),
+		"sizeof(struct ibv_sge)":            unsafe.Sizeof(Local{}),
+		"IBV_WR_SEND":                       uintptr(Send),
+		"IBV_WR_RDMA_READ":                  uintptr(Read),
+		"IBV_WR_RDMA_WRITE":                 uintptr(Write),
+		"IBV_EVENT_DEVICE_FATAL":            uintptr(DeviceFatal),
+		"IBV_EVENT_PORT_ERR":                uintptr(PortDown),
 		"IBV_SEND_SIGNALED":                 uintptr(Signalled),
 		"IBV_SEND_SOLICITED":                uintptr(Solicited),
 		"IBV_SEND_INLINE":                   uintptr(Inline),

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #define REQUIRED(X) \
 	X(void **, get_device_list, int *) \
@@ -28,19 +29,28 @@
 	X(struct pv_qp *, create_qp, struct pv_pd *, struct pv_qp_init_attr *) \
 	X(int, modify_qp, struct pv_qp *, struct pv_qp_attr *, int) \
 	X(int, destroy_qp, struct pv_qp *) \
+	X(struct pv_srq *, create_srq, struct pv_pd *, struct pv_srq_init_attr *) \
+	X(int, destroy_srq, struct pv_srq *) \
+	X(int, get_async_event, struct pv_context *, struct pv_async_event *) \
+	X(void, ack_async_event, struct pv_async_event *) \
 	X(const char *, wc_status_str, uint32_t)
 
 static struct {
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
 	REQUIRED(DECLARE)
-	// Null before rdma-core 34.
+	// Null before rdma-core 28, and 34.
+	struct pv_mr *(*reg_mr_iova2)(struct pv_pd *, void *, size_t, uint64_t, unsigned);
 	struct pv_mr *(*reg_dmabuf_mr)(struct pv_pd *, uint64_t, size_t, uint64_t, int, int);
 } ibv;
 
-// failure is the error of a call that returned null. Not every provider sets errno.
-static int failure(void)
+// MAKE assigns the result of a call that returns null when it fails, and gives its error.
+// Some providers leave errno as it was, so it is cleared first.
+#define MAKE(object, call) (errno = 0, ((object) = (call)) ? 0 : errno ? errno : EINVAL)
+
+// After a reset the kernel has destroyed every object, and answers EIO to whoever asks for that.
+static int destroyed(int err)
 {
-	return errno ? errno : EIO;
+	return err == EIO ? 0 : err;
 }
 
 _Bool pv_load(const char *file, char *why, size_t size)
@@ -52,6 +62,7 @@ _Bool pv_load(const char *file, char *why, size_t size)
 	if (!(ibv.name = dlsym(library, "ibv_" #name))) \
 		goto fail;
 	REQUIRED(RESOLVE)
+	ibv.reg_mr_iova2 = dlsym(library, "ibv_reg_mr_iova2");
 	ibv.reg_dmabuf_mr = dlsym(library, "ibv_reg_dmabuf_mr");
 	return 1;
 fail:
@@ -59,16 +70,16 @@ fail:
 	return 0;
 }
 
-static int open_context(const char *name, struct pv_context **context)
+int pv_open_context(const char *name, struct pv_context **context)
 {
-	void **devices = ibv.get_device_list(NULL);
-	if (!devices)
-		return failure();
-	int err = ENODEV;
+	void **devices;
+	int err = MAKE(devices, ibv.get_device_list(NULL));
+	if (err)
+		return err;
+	err = ENODEV;
 	for (void **device = devices; *device; device++) {
 		if (strcmp(ibv.get_device_name(*device), name) == 0) {
-			*context = ibv.open_device(*device);
-			err = *context ? 0 : failure();
+			err = MAKE(*context, ibv.open_device(*device));
 			break;
 		}
 	}
@@ -76,24 +87,33 @@ static int open_context(const char *name, struct pv_context **context)
 	return err;
 }
 
+int pv_close_context(struct pv_context *context)
+{
+	errno = 0;
+	return ibv.close_device(context) ? errno ? errno : EINVAL : 0;
+}
+
+_Bool pv_take_async(struct pv_context *context, struct pv_async_event *event)
+{
+	if (ibv.get_async_event(context, event))
+		return 0;
+	ibv.ack_async_event(event);
+	return 1;
+}
+
 int pv_open(const char *name, struct pv_pd **pd)
 {
 	struct pv_context *context = NULL;
-	int err = open_context(name, &context);
-	if (!err && !(*pd = ibv.alloc_pd(context))) {
-		err = failure();
+	int err = pv_open_context(name, &context);
+	if (!err && (err = MAKE(*pd, ibv.alloc_pd(context))))
 		ibv.close_device(context);
-	}
 	return err;
 }
 
 int pv_close(struct pv_pd *pd)
 {
 	struct pv_context *context = pd->context;
-	int err = ibv.dealloc_pd(pd);
-	if (!err && ibv.close_device(context))
-		err = failure();
-	return err;
+	return destroyed(ibv.dealloc_pd(pd)) ?: pv_close_context(context);
 }
 
 const char *pv_name(struct pv_pd *pd)
@@ -113,50 +133,63 @@ int pv_query_port(struct pv_pd *pd, uint8_t port, struct pv_port_attr *attr)
 
 int pv_register(struct pv_pd *pd, uintptr_t addr, size_t length, int access, struct pv_mr **mr)
 {
-	*mr = ibv.reg_mr(pd, (void *)addr, length, access);
-	return *mr ? 0 : failure();
+	// Only the newer call drops an optional flag that the kernel does not know.
+	if (ibv.reg_mr_iova2 && access & PV_ACCESS_RELAXED_ORDERING)
+		return MAKE(*mr, ibv.reg_mr_iova2(pd, (void *)addr, length, addr, access));
+	return MAKE(*mr, ibv.reg_mr(pd, (void *)addr, length, access & ~PV_ACCESS_RELAXED_ORDERING));
 }
 
 int pv_register_dmabuf(struct pv_pd *pd, int fd, uint64_t offset, uintptr_t addr, size_t length, int access,
 		       struct pv_mr **mr)
 {
-	if (!ibv.reg_dmabuf_mr)
-		return EOPNOTSUPP;
-	*mr = ibv.reg_dmabuf_mr(pd, offset, length, addr, fd, access);
-	return *mr ? 0 : failure();
+	return ibv.reg_dmabuf_mr ? MAKE(*mr, ibv.reg_dmabuf_mr(pd, offset, length, addr, fd, access)) : EOPNOTSUPP;
 }
 
 int pv_deregister(struct pv_mr *mr)
 {
-	return ibv.dereg_mr(mr);
+	return destroyed(ibv.dereg_mr(mr));
 }
 
-// create_qp asks for less inline data until the device agrees, since no call
-// tells its limit.
-static int create_qp(struct pv_pd *pd, struct pv_qp_cap cap, struct pv_queue *q)
+int pv_create_cq(struct pv_pd *pd, int entries, int vector, struct pv_comp_channel **channel, struct pv_cq **cq)
 {
-	for (;; cap.max_inline_data /= 2) {
-		struct pv_qp_init_attr attr = { .send_cq = q->cq, .recv_cq = q->cq, .cap = cap, .qp_type = PV_QPT_RC };
-		if ((q->qp = ibv.create_qp(pd, &attr))) {
-			q->max_inline = cap.max_inline_data;
-			return 0;
-		}
-		if (errno != EINVAL || cap.max_inline_data == 0)
-			return failure();
-	}
-}
-
-int pv_create(struct pv_pd *pd, uint32_t sends, uint32_t receives, uint32_t max_inline, struct pv_queue *q)
-{
-	int err;
-	if (!(q->channel = ibv.create_comp_channel(pd->context)) ||
-	    !(q->cq = ibv.create_cq(pd->context, sends + receives, NULL, q->channel, 0)))
-		err = failure();
-	else
-		err = create_qp(pd, (struct pv_qp_cap){ sends, receives, 1, 1, max_inline }, q);
-	if (err)
-		pv_destroy(q);
+	int err = MAKE(*channel, ibv.create_comp_channel(pd->context));
+	if (!err && (err = MAKE(*cq, ibv.create_cq(pd->context, entries, NULL, *channel, vector))))
+		ibv.destroy_comp_channel(*channel);
 	return err;
+}
+
+int pv_destroy_cq(struct pv_comp_channel *channel, struct pv_cq *cq)
+{
+	int err = ibv.destroy_cq(cq);
+	if (err == EIO) // the library still counts the queue as the channel's, and would keep its descriptor
+		return close(channel->fd) ? errno : 0;
+	return err ?: ibv.destroy_comp_channel(channel);
+}
+
+int pv_create_srq(struct pv_pd *pd, uint32_t receives, struct pv_srq **srq)
+{
+	struct pv_srq_init_attr attr = { .max_wr = receives, .max_sge = 1 };
+	return MAKE(*srq, ibv.create_srq(pd, &attr));
+}
+
+int pv_destroy_srq(struct pv_srq *srq)
+{
+	return destroyed(ibv.destroy_srq(srq));
+}
+
+// No call tells how much inline data a device takes, nor whether it makes a queue pair
+// without receives, and providers differ in how they refuse. So this asks until one agrees.
+int pv_create_qp(struct pv_pd *pd, struct pv_qp_init_attr *attr, struct pv_qp **qp)
+{
+	for (struct pv_qp_cap cap = attr->cap;; attr->cap = cap) {
+		int err = MAKE(*qp, ibv.create_qp(pd, attr));
+		if (err && cap.max_inline_data > 0)
+			cap.max_inline_data = (cap.max_inline_data - 1) & ~31u;
+		else if (err && cap.max_recv_wr == 0 && !attr->srq)
+			cap.max_recv_wr = 1;
+		else
+			return err;
+	}
 }
 
 int pv_modify(struct pv_qp *qp, struct pv_qp_attr *attr, int mask)
@@ -164,53 +197,40 @@ int pv_modify(struct pv_qp *qp, struct pv_qp_attr *attr, int mask)
 	return ibv.modify_qp(qp, attr, mask);
 }
 
-int pv_halt(struct pv_queue *q)
+int pv_destroy_qp(struct pv_qp *qp)
 {
-	int err = q->qp ? ibv.destroy_qp(q->qp) : 0;
-	if (!err)
-		q->qp = NULL;
-	return err;
+	return destroyed(ibv.destroy_qp(qp));
 }
 
-int pv_destroy(struct pv_queue *q)
+int pv_post(struct pv_qp *qp, struct pv_work *work, int n)
 {
-	int err = pv_halt(q);
-	if (!err && q->cq)
-		err = ibv.destroy_cq(q->cq);
-	if (!err && q->channel)
-		err = ibv.destroy_comp_channel(q->channel);
-	*q = (struct pv_queue){ 0 };
-	return err;
+	struct pv_send_wr wr[PV_MAX_CHAIN], *bad;
+	for (int i = 0; i < n; i++)
+		wr[i] = (struct pv_send_wr){
+			.wr_id = work[i].id,
+			.next = i + 1 < n ? &wr[i + 1] : NULL,
+			.sg_list = work[i].local,
+			.num_sge = work[i].count,
+			.opcode = work[i].opcode,
+			.send_flags = work[i].flags,
+			.remote_addr = work[i].remote_addr,
+			.rkey = work[i].rkey,
+		};
+	return qp->context->ops.post_send(qp, wr, &bad);
 }
 
-int pv_post(struct pv_qp *qp, uint64_t id, uint32_t opcode, uint32_t flags, struct pv_sge local,
-	    uint64_t remote_addr, uint32_t rkey)
+int pv_post_receives(struct pv_srq *srq, struct pv_qp *qp, struct pv_sge first, uint64_t base, const uint16_t *slots, int n)
 {
-	struct pv_send_wr *bad, wr = {
-		.wr_id = id,
-		.sg_list = &local,
-		.num_sge = 1,
-		.opcode = opcode,
-		.send_flags = flags,
-		.remote_addr = remote_addr,
-		.rkey = rkey,
-	};
-	return qp->context->ops.post_send(qp, &wr, &bad);
-}
-
-int pv_post_receives(struct pv_qp *qp, struct pv_sge first, uint64_t base, const uint16_t *slots, int n)
-{
-	enum { BATCH = 32 };
-	struct pv_sge sge[BATCH];
-	struct pv_recv_wr wr[BATCH], *bad;
-	for (; n > 0; n -= BATCH, slots += BATCH) {
-		int count = n < BATCH ? n : BATCH;
+	struct pv_sge sge[PV_MAX_CHAIN];
+	struct pv_recv_wr wr[PV_MAX_CHAIN], *bad;
+	for (; n > 0; n -= PV_MAX_CHAIN, slots += PV_MAX_CHAIN) {
+		int count = n < PV_MAX_CHAIN ? n : PV_MAX_CHAIN;
 		for (int i = 0; i < count; i++) {
 			sge[i] = first;
 			sge[i].addr += (uint64_t)slots[i] * first.length;
 			wr[i] = (struct pv_recv_wr){ base + slots[i], i + 1 < count ? &wr[i + 1] : NULL, &sge[i], 1 };
 		}
-		int err = qp->context->ops.post_recv(qp, wr, &bad);
+		int err = srq ? srq->context->ops.post_srq_recv(srq, wr, &bad) : qp->context->ops.post_recv(qp, wr, &bad);
 		if (err)
 			return err;
 	}

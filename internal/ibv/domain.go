@@ -62,7 +62,7 @@ func Open(device string) (Domain, error) {
 	defer C.free(unsafe.Pointer(name))
 	var pd *C.struct_pv_pd
 	err := check("ibv_open_device", C.pv_open(name, &pd))
-	return Domain{unsafe.Pointer(pd)}, err
+	return Domain{Pointer: unsafe.Pointer(pd)}, err
 }
 
 func (d Domain) pd() *C.struct_pv_pd { return (*C.struct_pv_pd)(d.Pointer) }
@@ -77,9 +77,19 @@ func (d Domain) Device() string { return C.GoString(C.pv_name(d.pd())) }
 func (d Domain) Limits() (DeviceLimits, error) {
 	var attr C.struct_pv_device_attr
 	err := check("ibv_query_device", C.pv_query_device(d.pd(), &attr))
+	if attr.max_srq == 0 {
+		attr.max_srq_wr = 0
+	}
+	if attr.max_sge_rd == 0 { // some drivers do not say
+		attr.max_sge_rd = 1
+	}
 	return DeviceLimits{
-		MaxRegionBytes: uint64(attr.max_mr_size),
-		MaxReads:       int(min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom)),
+		MaxPieces:         int(min(attr.max_sge, attr.max_sge_rd, MaxPieces)),
+		MaxCompletions:    int(attr.max_cqe),
+		MaxSharedReceives: int(attr.max_srq_wr),
+		Vectors:           max(int(d.pd().context.num_comp_vectors), 1),
+		MaxRegionBytes:    uint64(attr.max_mr_size),
+		MaxReads:          int(min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom)),
 	}, err
 }
 
@@ -91,13 +101,15 @@ func (d Domain) Port(number int) (PortState, error) {
 		LID:        uint16(attr.lid),
 		MTU:        256 << (attr.active_mtu - C.PV_MTU_256),
 		MaxMessage: int(attr.max_msg_sz),
+		NeedsGRH:   attr.flags&C.PV_QPF_GRH_REQUIRED != 0,
 	}, err
 }
 
-// Register pins host memory. Work requests name it by its own addresses.
+// Register pins host memory, or that of a GPU whose driver is a peer of the kernel's RDMA core.
+// Work requests name it by its own addresses.
 func (d Domain) Register(addr, length uintptr, flags access.Flags) (MR, error) {
 	var mr *C.struct_pv_mr
-	result := C.pv_register(d.pd(), C.uintptr_t(addr), C.size_t(length), accessBits(flags), &mr)
+	result := C.pv_register(d.pd(), C.uintptr_t(addr), C.size_t(length), d.accessBits(flags), &mr)
 	return newMR(mr), check("ibv_reg_mr", result)
 }
 
@@ -106,7 +118,7 @@ func (d Domain) Register(addr, length uintptr, flags access.Flags) (MR, error) {
 func (d Domain) RegisterDMABuf(fd int, offset uint64, addr, length uintptr, flags access.Flags) (MR, error) {
 	var mr *C.struct_pv_mr
 	result := C.pv_register_dmabuf(d.pd(), C.int(fd), C.uint64_t(offset),
-		C.uintptr_t(addr), C.size_t(length), accessBits(flags), &mr)
+		C.uintptr_t(addr), C.size_t(length), d.accessBits(flags), &mr)
 	return newMR(mr), check("ibv_reg_dmabuf_mr", result)
 }
 
@@ -122,7 +134,14 @@ func (m MR) Deregister() error {
 	return check("ibv_dereg_mr", C.pv_deregister((*C.struct_pv_mr)(m.Pointer)))
 }
 
-func accessBits(flags access.Flags) (bits C.int) {
+func (d Domain) accessBits(flags access.Flags) C.int {
+	if d.Relaxed {
+		return rightsBits(flags) | C.PV_ACCESS_RELAXED_ORDERING
+	}
+	return rightsBits(flags)
+}
+
+func rightsBits(flags access.Flags) (bits C.int) {
 	if flags&access.LocalWrite != 0 {
 		bits |= C.PV_ACCESS_LOCAL_WRITE
 	}

@@ -2,13 +2,21 @@
 // the library at run time. Errors of the library wrap a [syscall.Errno].
 package ibv
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/pinpool/pinpool/access"
+)
 
 // Library is the file that Load opens. Only tests change it.
 var Library = "libibverbs.so.1"
 
 // Domain is a struct ibv_pd, and through it an open device.
-type Domain struct{ Pointer unsafe.Pointer }
+type Domain struct {
+	Pointer unsafe.Pointer
+	// Relaxed lets the device reorder its accesses to what is registered from now on, up to a completion.
+	Relaxed bool
+}
 
 // MR is a struct ibv_mr and its keys.
 type MR struct {
@@ -22,6 +30,12 @@ type DeviceLimits struct {
 	// MaxReads is how many RDMA reads a queue pair can have under way, in
 	// either direction.
 	MaxReads int
+	// MaxPieces is how many of its Local pieces a Work may use.
+	MaxPieces int
+	// MaxSharedReceives is 0 if there are no shared receive queues.
+	MaxSharedReceives, MaxCompletions int
+	// Vectors is the number of interrupts that completion queues can be spread over.
+	Vectors int
 }
 
 // PortState describes a port.
@@ -29,17 +43,21 @@ type PortState struct {
 	LID        uint16
 	MTU        int // in bytes
 	MaxMessage int
+	NeedsGRH   bool // InfiniBand packets need a global header, as on a virtual function
 }
 
-// QueueConfig sizes a Queue.
+// QueueConfig describes a QueuePair.
 type QueueConfig struct {
-	Port            int
+	Port, PKeyIndex int
+	Completions     *Completions
+	Shared          *SharedReceives // or nil, for Receives of its own
 	Sends, Receives int
-	MaxInline       int // a wish; Queue.MaxInline has the outcome
-	PeerWrites      bool
+	MaxPieces       int
+	MaxInline       int // a wish; QueuePair.MaxInline has the outcome
+	PeerMay         access.Flags
 }
 
-// Route says how a Queue reaches its peer.
+// Route says how a QueuePair reaches its peer.
 type Route struct {
 	Port, GIDIndex int
 	// Global routes by GID, as RoCE and InfiniBand routers need.
@@ -65,12 +83,37 @@ type Remote struct {
 	Key  uint32
 }
 
+// Operation is an enum ibv_wr_opcode.
+type Operation uint32
+
+// The operations.
+const (
+	Write Operation = 0
+	Send  Operation = 2
+	Read  Operation = 4
+)
+
+// The most local pieces of a work request, and requests that are posted at once.
+const (
+	MaxPieces = 4
+	MaxChain  = 32
+)
+
+// Work is a request for a send queue. It has the layout of struct pv_work.
+type Work struct {
+	ID     uint64
+	Op     Operation
+	Flags  SendFlags
+	Remote Remote
+	Count  int // of Local
+	Local  [MaxPieces]Local
+}
+
 // SendFlags modify a work request.
 type SendFlags uint32
 
 // The flags have the values of enum ibv_send_flags.
 const (
-	Fence     SendFlags = 1
 	Signalled SendFlags = 2
 	Solicited SendFlags = 4
 	Inline    SendFlags = 8
@@ -102,5 +145,22 @@ type Completion struct {
 	Status Status
 	_      [2]uint32
 	Len    uint32
-	_      [6]uint32
+	_      uint32
+	QPN    uint32
+	_      [4]uint32
+}
+
+// EventKind is an enum ibv_event_type.
+type EventKind uint32
+
+// The events that callers act on.
+const (
+	DeviceFatal EventKind = 8
+	PortDown    EventKind = 10
+)
+
+// Event is something that has happened to a device, or to one of its ports.
+type Event struct {
+	Kind EventKind
+	Port int
 }

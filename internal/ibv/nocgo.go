@@ -16,7 +16,12 @@ const Supported = false
 
 var errNoCgo = errors.ErrUnsupported
 
-type Queue struct{}
+type (
+	Monitor        struct{}
+	Completions    struct{}
+	SharedReceives struct{}
+	QueuePair      struct{}
+)
 
 func Load() error                 { return errNoCgo }
 func Open(string) (Domain, error) { return Domain{}, errNoCgo }
@@ -25,7 +30,6 @@ func (Domain) Close() error                                      { return errNoC
 func (Domain) Device() string                                    { return "" }
 func (Domain) Limits() (DeviceLimits, error)                     { return DeviceLimits{}, errNoCgo }
 func (Domain) Port(int) (PortState, error)                       { return PortState{}, errNoCgo }
-func (Domain) NewQueue(QueueConfig) (*Queue, error)              { return nil, errNoCgo }
 func (Domain) Register(_, _ uintptr, _ access.Flags) (MR, error) { return MR{}, errNoCgo }
 
 func (Domain) RegisterDMABuf(_ int, _ uint64, _, _ uintptr, _ access.Flags) (MR, error) {
@@ -34,19 +38,28 @@ func (Domain) RegisterDMABuf(_ int, _ uint64, _, _ uintptr, _ access.Flags) (MR,
 
 func (MR) Deregister() error { return errNoCgo }
 
-func (*Queue) Number() uint32                               { return 0 }
-func (*Queue) MaxInline() int                               { return 0 }
-func (*Queue) Connect(Route) error                          { return errNoCgo }
-func (*Queue) Send(uint64, Local, SendFlags) error          { return errNoCgo }
-func (*Queue) Read(uint64, Local, Remote, SendFlags) error  { return errNoCgo }
-func (*Queue) Write(uint64, Local, Remote, SendFlags) error { return errNoCgo }
-func (*Queue) Receive(uint64, Local, []uint16) error        { return errNoCgo }
-func (*Queue) Poll([]Completion) ([]Completion, error)      { return nil, errNoCgo }
-func (*Queue) Arm(Trigger) error                            { return errNoCgo }
-func (*Queue) Sleep() error                                 { return errNoCgo }
-func (*Queue) Interrupt()                                   {}
-func (*Queue) Halt() error                                  { return errNoCgo }
-func (*Queue) Close() error                                 { return errNoCgo }
+func NewMonitor(string) (*Monitor, error) { return nil, errNoCgo }
+func (*Monitor) Next() (Event, error)     { return Event{}, errNoCgo }
+func (*Monitor) Close() error             { return errNoCgo }
+
+func (Domain) NewCompletions(_, _ int) (*Completions, error) { return nil, errNoCgo }
+func (*Completions) Poll([]Completion) ([]Completion, error) { return nil, errNoCgo }
+func (*Completions) Arm(Trigger) error                       { return errNoCgo }
+func (*Completions) Sleep() error                            { return errNoCgo }
+func (*Completions) Close() error                            { return errNoCgo }
+
+func (Domain) NewSharedReceives(int) (*SharedReceives, error) { return nil, errNoCgo }
+func (*SharedReceives) Receive(uint64, Local, []uint16) error { return errNoCgo }
+func (*SharedReceives) Close() error                          { return errNoCgo }
+
+func (Domain) NewQueuePair(QueueConfig) (*QueuePair, error) { return nil, errNoCgo }
+func (*QueuePair) Number() uint32                           { return 0 }
+func (*QueuePair) MaxInline() int                           { return 0 }
+func (*QueuePair) Connect(Route) error                      { return errNoCgo }
+func (*QueuePair) Post([]Work) error                        { return errNoCgo }
+func (*QueuePair) Receive(uint64, Local, []uint16) error    { return errNoCgo }
+func (*QueuePair) Flush() error                             { return errNoCgo }
+func (*QueuePair) Close() error                             { return errNoCgo }
 
 // CloseOnFork has nothing to do in a program without the C library.
 func CloseOnFork(uintptr) (undo func()) { return func() {} }

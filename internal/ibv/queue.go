@@ -5,10 +5,8 @@ package ibv
 /*
 #cgo noescape pv_post_receives
 #cgo nocallback pv_post_receives
-#cgo noescape pv_poll
-#cgo nocallback pv_poll
+#cgo noescape pv_post
 #cgo nocallback pv_post
-#cgo nocallback pv_arm
 #include "calls.h"
 */
 import "C"
@@ -16,85 +14,87 @@ import "C"
 import (
 	"errors"
 	"math/bits"
-	"os"
-	"syscall"
-	"time"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 // How long the device tries before it gives up on a peer.
 const (
 	ackTimeout = 18 // 4.096 µs × 2^18, about a second, for each try
 	retries    = 7
-	// A peer that keeps to its credits is always ready, so these only keep a
-	// broken one from stalling the queue for ever, as 7 retries would.
-	notReadyRetries = 6
+	// Shared receive buffers can run out while their process is stopped, which is no failure.
+	notReadyForEver = 7
 	notReadyTimer   = 12 // 0.64 ms
 	hopLimit        = 64
 )
 
-// Queue is a reliably connected queue pair with its own completion queue. The
-// peer may read through it, and write if it was made so. Only Sleep and Interrupt may be
-// called at the same time as other methods, and only they and Close after Halt.
-type Queue struct {
-	c      *C.struct_pv_queue
-	events *os.File // the completion channel, in the netpoller
-	wait   syscall.RawConn
-	take   func(uintptr) bool // made once, so that Sleep does not allocate
-}
+// These compile only if Work and struct pv_work have one size, and the limits agree.
+var (
+	_ [unsafe.Sizeof(Work{})]byte = [C.sizeof_struct_pv_work]byte{}
+	_ [MaxChain]byte              = [C.PV_MAX_CHAIN]byte{}
+)
 
-// NewQueue makes a queue that takes receives, and sends once it is connected.
-func (d Domain) NewQueue(cfg QueueConfig) (*Queue, error) {
-	q := &Queue{c: new(C.struct_pv_queue)}
-	result := C.pv_create(d.pd(), C.uint32_t(cfg.Sends), C.uint32_t(cfg.Receives), C.uint32_t(cfg.MaxInline), q.c)
-	if err := check("ibv_create_qp", result); err != nil {
+// SharedReceives is a shared receive queue.
+type SharedReceives struct{ srq *C.struct_pv_srq }
+
+// NewSharedReceives makes an empty queue.
+func (d Domain) NewSharedReceives(receives int) (*SharedReceives, error) {
+	var srq *C.struct_pv_srq
+	if err := check("ibv_create_srq", C.pv_create_srq(d.pd(), C.uint32_t(receives), &srq)); err != nil {
 		return nil, err
 	}
-	attr := C.struct_pv_qp_attr{qp_state: C.PV_QPS_INIT, port_num: C.uint8_t(cfg.Port), qp_access_flags: C.PV_ACCESS_REMOTE_READ}
-	if cfg.PeerWrites {
-		attr.qp_access_flags |= C.PV_ACCESS_REMOTE_WRITE
+	return &SharedReceives{srq}, nil
+}
+
+// Receive is QueuePair.Receive. Any goroutine may call it.
+func (q *SharedReceives) Receive(baseID uint64, first Local, slots []uint16) error {
+	return postReceives(q.srq, nil, baseID, first, slots)
+}
+
+// Close frees the queue, after the queue pairs that use it.
+func (q *SharedReceives) Close() error { return check("ibv_destroy_srq", C.pv_destroy_srq(q.srq)) }
+
+// QueuePair is reliably connected.
+type QueuePair struct {
+	qp        *C.struct_pv_qp
+	maxInline int
+}
+
+// NewQueuePair makes one that takes receives, and sends once it is connected.
+func (d Domain) NewQueuePair(cfg QueueConfig) (*QueuePair, error) {
+	init := C.struct_pv_qp_init_attr{send_cq: cfg.Completions.cq, recv_cq: cfg.Completions.cq, qp_type: C.PV_QPT_RC, cap: C.struct_pv_qp_cap{
+		max_send_wr: C.uint32_t(cfg.Sends), max_recv_wr: C.uint32_t(cfg.Receives),
+		max_send_sge: C.uint32_t(cfg.MaxPieces), max_recv_sge: 1, max_inline_data: C.uint32_t(cfg.MaxInline),
+	}}
+	if cfg.Shared != nil {
+		init.srq, init.cap.max_recv_sge = cfg.Shared.srq, 0
 	}
-	err := q.modify(&attr, C.PV_QP_PKEY_INDEX|C.PV_QP_PORT|C.PV_QP_ACCESS_FLAGS)
-	if err == nil {
-		err = q.openEvents()
+	var qp *C.struct_pv_qp
+	if err := check("ibv_create_qp", C.pv_create_qp(d.pd(), &init, &qp)); err != nil {
+		return nil, err
 	}
+	q := &QueuePair{qp, int(init.cap.max_inline_data)}
+	err := q.modify(&C.struct_pv_qp_attr{
+		qp_state: C.PV_QPS_INIT, port_num: C.uint8_t(cfg.Port), pkey_index: C.uint16_t(cfg.PKeyIndex), qp_access_flags: C.uint32_t(rightsBits(cfg.PeerMay)),
+	}, C.PV_QP_PKEY_INDEX|C.PV_QP_PORT|C.PV_QP_ACCESS_FLAGS)
 	if err != nil {
 		return nil, errors.Join(err, q.Close())
 	}
 	return q, nil
 }
 
-// openEvents gives the netpoller a duplicate of the channel's descriptor, since
-// the library closes the original.
-func (q *Queue) openEvents() error {
-	channel := q.c.channel
-	if err := unix.SetNonblock(int(channel.fd), true); err != nil {
-		return os.NewSyscallError("fcntl", err)
-	}
-	fd, err := unix.FcntlInt(uintptr(channel.fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("fcntl", err)
-	}
-	q.events = os.NewFile(uintptr(fd), "completion channel")
-	q.take = func(uintptr) bool { return C.pv_take_events(channel) > 0 }
-	q.wait, err = q.events.SyscallConn()
-	return err
-}
-
-func (q *Queue) modify(attr *C.struct_pv_qp_attr, mask C.int) error {
-	return check("ibv_modify_qp", C.pv_modify(q.c.qp, attr, C.PV_QP_STATE|mask))
+func (q *QueuePair) modify(attr *C.struct_pv_qp_attr, mask C.int) error {
+	return check("ibv_modify_qp", C.pv_modify(q.qp, attr, C.PV_QP_STATE|mask))
 }
 
 // Number is the queue pair's number.
-func (q *Queue) Number() uint32 { return uint32(q.c.qp.qp_num) }
+func (q *QueuePair) Number() uint32 { return uint32(q.qp.qp_num) }
 
-// MaxInline is the largest send that may have the Inline flag.
-func (q *Queue) MaxInline() int { return int(q.c.max_inline) }
+// MaxInline is the largest send that may have the Inline flag. It can be more than was asked for.
+func (q *QueuePair) MaxInline() int { return q.maxInline }
 
-// Connect joins the queue to its peer.
-func (q *Queue) Connect(r Route) error {
+// Connect joins the queue pair to its peer. After ETIMEDOUT, which says that the
+// kernel has not found the next hop yet, it may be called again.
+func (q *QueuePair) Connect(r Route) error {
 	err := q.modify(&C.struct_pv_qp_attr{
 		qp_state:           C.PV_QPS_RTR,
 		path_mtu:           C.uint32_t(C.PV_MTU_256 + bits.TrailingZeros(uint(r.MTU/256))),
@@ -113,7 +113,7 @@ func (q *Queue) Connect(r Route) error {
 		max_rd_atomic: C.uint8_t(r.MaxReads),
 		timeout:       ackTimeout,
 		retry_cnt:     retries,
-		rnr_retry:     notReadyRetries,
+		rnr_retry:     notReadyForEver,
 	}, C.PV_QP_SQ_PSN|C.PV_QP_MAX_QP_RD_ATOMIC|C.PV_QP_TIMEOUT|C.PV_QP_RETRY_CNT|C.PV_QP_RNR_RETRY)
 }
 
@@ -135,63 +135,32 @@ func (l Local) sge() C.struct_pv_sge {
 	return C.struct_pv_sge{addr: C.uint64_t(l.Addr), length: C.uint32_t(l.Len), lkey: C.uint32_t(l.Key)}
 }
 
-// Send posts a send.
-func (q *Queue) Send(id uint64, from Local, flags SendFlags) error {
-	return check("ibv_post_send", C.pv_post(q.c.qp, C.uint64_t(id), C.PV_WR_SEND, C.uint32_t(flags), from.sge(), 0, 0))
+// Post posts from one to MaxChain requests, with one doorbell.
+func (q *QueuePair) Post(chain []Work) error {
+	return check("ibv_post_send", C.pv_post(q.qp, (*C.struct_pv_work)(unsafe.Pointer(&chain[0])), C.int(len(chain))))
 }
 
-// Read posts an RDMA read.
-func (q *Queue) Read(id uint64, to Local, from Remote, flags SendFlags) error {
-	return check("ibv_post_send", C.pv_post(q.c.qp, C.uint64_t(id), C.PV_WR_RDMA_READ, C.uint32_t(flags), to.sge(),
-		C.uint64_t(from.Addr), C.uint32_t(from.Key)))
+// Receive posts slots of an array whose slot 0 is first. The id of each is its index plus baseID.
+func (q *QueuePair) Receive(baseID uint64, first Local, slots []uint16) error {
+	return postReceives(nil, q.qp, baseID, first, slots)
 }
 
-// Write posts an RDMA write.
-func (q *Queue) Write(id uint64, from Local, to Remote, flags SendFlags) error {
-	return check("ibv_post_send", C.pv_post(q.c.qp, C.uint64_t(id), C.PV_WR_RDMA_WRITE, C.uint32_t(flags), from.sge(),
-		C.uint64_t(to.Addr), C.uint32_t(to.Key)))
-}
-
-// Receive posts slots of an array whose slot 0 is first. The id of each is its
-// index plus baseID.
-func (q *Queue) Receive(baseID uint64, first Local, slots []uint16) error {
-	return check("ibv_post_recv", C.pv_post_receives(q.c.qp, first.sge(), C.uint64_t(baseID),
+func postReceives(srq *C.struct_pv_srq, qp *C.struct_pv_qp, baseID uint64, first Local, slots []uint16) error {
+	return check("ibv_post_recv", C.pv_post_receives(srq, qp, first.sge(), C.uint64_t(baseID),
 		(*C.uint16_t)(unsafe.SliceData(slots)), C.int(len(slots))))
 }
 
-// Poll takes completions, at most as many as fit in buf.
-func (q *Queue) Poll(buf []Completion) ([]Completion, error) {
-	n := C.pv_poll(q.c.cq, (*C.struct_pv_wc)(unsafe.Pointer(&buf[0])), C.int(len(buf)))
-	if n < 0 {
-		return nil, os.NewSyscallError("ibv_poll_cq", syscall.EIO)
+// Flush stops answering the peer, and has all requests complete with the status Flushed, also later ones.
+func (q *QueuePair) Flush() error { return q.modify(&C.struct_pv_qp_attr{qp_state: C.PV_QPS_ERR}, 0) }
+
+// Close destroys the queue pair, once. When it has succeeded, the device touches no memory for it any more.
+func (q *QueuePair) Close() error {
+	if q.qp == nil {
+		return nil
 	}
-	return buf[:n], nil
-}
-
-// Arm asks that the next completion of a kind end a Sleep.
-func (q *Queue) Arm(on Trigger) error {
-	return check("ibv_req_notify_cq", C.pv_arm(q.c.cq, on == OnSolicited))
-}
-
-// Sleep parks until the completion that Arm asked for.
-func (q *Queue) Sleep() error { return q.wait.Read(q.take) }
-
-// Interrupt makes Sleep fail, now and from now on.
-func (q *Queue) Interrupt() {
-	_ = q.events.SetReadDeadline(time.Unix(1, 0)) // fails only after Close, when Sleep does too
-}
-
-// Halt destroys the queue pair. When it returns, the device touches no memory
-// for it any more, and does not answer the peer.
-func (q *Queue) Halt() error { return check("ibv_destroy_qp", C.pv_halt(q.c)) }
-
-// Close frees the queue.
-func (q *Queue) Close() error {
-	if q.events != nil {
-		_ = q.events.Close() // also waits for a Sleep that is inside the library
+	err := check("ibv_destroy_qp", C.pv_destroy_qp(q.qp))
+	if err == nil {
+		q.qp = nil
 	}
-	return check("ibv_destroy_cq", C.pv_destroy(q.c))
+	return err
 }
-
-// String describes the status in the library's words.
-func (s Status) String() string { return C.GoString(C.pv_status_text(C.uint32_t(s))) }

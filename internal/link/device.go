@@ -37,6 +37,11 @@ type Backend interface {
 	// Stage prepares s for one request. It should take pinned memory only when
 	// Read or Write needs it.
 	Stage(s Span) (Staging, error)
+	// OpenToCards comes before a network card is given r. It has the driver's own copies end
+	// before they return, and refuses memory whose end would go unnoticed.
+	OpenToCards(r rcache.Region) error
+	// Aperture is how many bytes of a device's memory other devices can reach at once, or 0 if that is unknown.
+	Aperture(d rcache.Device) int64
 	// DMABuf exports the pages that cover r for a network card. The caller
 	// closes fd; r begins at offset in it.
 	DMABuf(r rcache.Region) (fd int, offset uint64, err error)

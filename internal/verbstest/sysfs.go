@@ -40,6 +40,7 @@ func FakeSysfs(t testing.TB, devices ...FakeDevice) string {
 		Check(t, os.Symlink(dir, filepath.Join(rdmamap.RdmaClassDir, d.Name)))
 		write(fmt.Sprintf("%s/uverbs%d/ibdev", rdmamap.RdmaUverbsDir, i), d.Name)
 		write(dir+"/device/numa_node", "0")
+		write(dir+"/node_type", "1: CA")
 		port := dir + "/ports/1"
 		write(port+"/state", cmp.Or(d.State, "4: ACTIVE"))
 		write(port+"/link_layer", cmp.Or(d.LinkLayer, "Ethernet"))

@@ -1,7 +1,9 @@
 package cuda
 
 import (
+	"fmt"
 	"os"
+	"strings"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/internal/link"
@@ -43,6 +45,42 @@ func (backend) OnFree(f func(link.AllocationID)) (stop func()) {
 	return OnFree(func(id AllocationID) { f(link.AllocationID(id)) })
 }
 
+// OpenToCards implements link.Backend.
+func (backend) OpenToCards(r rcache.Region) error {
+	d, err := Open(int(r.Device - firstGPU))
+	if err != nil {
+		return err
+	}
+	info, err := cudrv.System.Pointer(cudrv.Ptr(r.Addr))
+	if err != nil {
+		return wrap("asking about a pointer", err)
+	}
+	// The end of such memory would go unnoticed, and a registration would keep it on the GPU.
+	if err := notExportable[kindOf(info.Kind)]; err != nil {
+		return err
+	}
+	if err := d.ctx.SyncCopies(cudrv.Ptr(r.Addr)); err != nil {
+		return wrap("making copies synchronous for a network card", err)
+	}
+	return nil
+}
+
+// Aperture implements link.Backend. It is the GPU's largest region on the bus, which NVIDIA calls BAR1.
+func (backend) Aperture(device rcache.Device) (largest int64) {
+	d, err := Open(int(device - firstGPU))
+	if err != nil {
+		return 0
+	}
+	regions, _ := os.ReadFile(d.sysfs() + "/resource") // a sandbox may hide it
+	for line := range strings.Lines(string(regions)) {
+		var first, last uint64
+		if _, err := fmt.Sscan(line, &first, &last); err == nil && last > first {
+			largest = max(largest, int64(last-first+1))
+		}
+	}
+	return largest
+}
+
 // DMABuf implements link.Backend.
 func (backend) DMABuf(r rcache.Region) (fd int, offset uint64, err error) {
 	d, err := Open(int(r.Device - firstGPU))
@@ -50,14 +88,6 @@ func (backend) DMABuf(r rcache.Region) (fd int, offset uint64, err error) {
 		return -1, 0, err
 	}
 	page := uintptr(os.Getpagesize())
-	info, err := cudrv.System.Pointer(cudrv.Ptr(r.Addr))
-	if err != nil {
-		return -1, 0, wrap("asking about a pointer", err)
-	}
-	// The end of such memory would go unnoticed, and a registration would keep it on the GPU.
-	if err := notExportable[kindOf(info.Kind)]; err != nil {
-		return -1, 0, err
-	}
 	start, end := r.Addr&^(page-1), (r.End()+page-1)&^(page-1)
 	if fd, err = d.ctx.ExportDMABuf(cudrv.Ptr(start), int(end-start)); err != nil {
 		return -1, 0, wrap("exporting device memory as a dma-buf, which takes NVIDIA's open kernel modules", err)

@@ -98,6 +98,12 @@ func TestFreedAllocationIsNotOpened(t *testing.T) {
 
 func TestDMABuf(t *testing.T) {
 	span := alloc(t, newPool(t, cuda.PoolConfig{}), mib).Slice(5, 64*kib).Span()
+	check(t, span.Backend.OpenToCards(span.Region))
+	if size := span.Backend.Aperture(span.Region.Device); size&(size-1) != 0 {
+		t.Errorf("an aperture of %d bytes, which is no power of two", size)
+	} else {
+		t.Logf("the aperture has %d MiB", size/mib)
+	}
 	fd, offset, err := span.Backend.DMABuf(span.Region)
 	if errors.Is(err, errors.ErrUnsupported) {
 		t.Log(err)
@@ -109,6 +115,5 @@ func TestDMABuf(t *testing.T) {
 		}
 	}
 	m, _ := foreign(t, cudrv.Virtual, mib)
-	_, _, err = span.Backend.DMABuf(m.Span().Region)
-	wantError(t, err, cuda.ErrNotExportable)
+	wantError(t, span.Backend.OpenToCards(m.Span().Region), cuda.ErrNotExportable)
 }

@@ -130,9 +130,9 @@ func (d *Device) UUID() UUID { return d.info.UUID }
 func (d *Device) Name() string { return d.info.Name }
 
 // Node returns the NUMA node that the GPU is attached to, or numa.Unknown.
-func (d *Device) Node() numa.Node {
-	return numa.DeviceNode("/sys/bus/pci/devices/" + strings.ToLower(d.info.BusID))
-}
+func (d *Device) Node() numa.Node { return numa.DeviceNode(d.sysfs()) }
+
+func (d *Device) sysfs() string { return "/sys/bus/pci/devices/" + strings.ToLower(d.info.BusID) }
 
 // MemInfo returns the GPU's free and total memory in bytes.
 func (d *Device) MemInfo() (free, total int64, err error) {

@@ -31,8 +31,13 @@ func fill(b []byte, seed int) []byte {
 	return b
 }
 
+type queue struct {
+	*ibv.QueuePair
+	completions *ibv.Completions
+}
+
 // queueOn makes a queue pair, and a route that lacks only the peer's number.
-func queueOn(t *testing.T, d *rdma.Device) (*ibv.Queue, ibv.Route) {
+func queueOn(t *testing.T, d *rdma.Device) (queue, ibv.Route) {
 	t.Helper()
 	port, domain := d.Info().Ports[0], ibv.Domain{Pointer: d.PD()}
 	state, err := domain.Port(port.Number)
@@ -43,16 +48,19 @@ func queueOn(t *testing.T, d *rdma.Device) (*ibv.Queue, ibv.Route) {
 			break
 		}
 	}
-	q, err := domain.NewQueue(ibv.QueueConfig{Port: port.Number, Sends: 1, Receives: 1})
+	var q queue
+	q.completions, err = domain.NewCompletions(2, 0)
 	check(t, err)
-	t.Cleanup(func() { check(t, q.Close()) })
+	q.QueuePair, err = domain.NewQueuePair(ibv.QueueConfig{Port: port.Number, Completions: q.completions, Sends: 1, MaxPieces: 1, PeerMay: access.RemoteRead})
+	check(t, err)
+	t.Cleanup(func() { check(t, errors.Join(q.Close(), q.completions.Close())) })
 	return q, route
 }
 
 // card reads registered memory as the device sees it, through a queue pair that
 // is connected to itself. It is of no use after a read has failed.
 type card struct {
-	queue   *ibv.Queue
+	queue   queue
 	device  *rdma.Device
 	landing rdma.Buffer
 }
@@ -72,10 +80,13 @@ func local(b []byte, mr rdma.MR) ibv.Local {
 }
 
 func (c *card) copy(to ibv.Local, from []byte, mr rdma.MR) error {
-	err := c.queue.Read(1, to, ibv.Remote{Addr: uint64(rcache.RangeOf(from).Addr), Key: mr.RKey()}, ibv.Signalled)
+	err := c.queue.Post([]ibv.Work{{
+		Op: ibv.Read, Flags: ibv.Signalled, Count: 1, Local: [ibv.MaxPieces]ibv.Local{to},
+		Remote: ibv.Remote{Addr: uint64(rcache.RangeOf(from).Addr), Key: mr.RKey()},
+	}})
 	var done []ibv.Completion
 	for buf := make([]ibv.Completion, 1); err == nil && len(done) == 0; runtime.Gosched() {
-		done, err = c.queue.Poll(buf)
+		done, err = c.queue.completions.Poll(buf)
 	}
 	if err == nil && done[0].Status != ibv.Success {
 		err = fmt.Errorf("the read ended with: %v", done[0].Status)

@@ -7,7 +7,7 @@
 // protection domain.
 //
 // The package loads libibverbs at run time, so building needs no RDMA headers.
-// It has been run on soft-RoCE only.
+// It has been run on soft-RoCE and on simulated cards, and on no real one.
 package rdma
 
 import (
@@ -37,19 +37,24 @@ type Config struct {
 	// MaxRegionBytes lowers the size of the largest registration. It is at least
 	// a page.
 	MaxRegionBytes int64
+	// RelaxedOrdering lets the device reorder its accesses to registered memory, which some
+	// platforms need for full speed. Set it unless you watch memory, in place of completions, for data to arrive.
+	RelaxedOrdering bool
 }
 
 // A Device is a protection domain on an RDMA device, with its registration
 // cache. It is safe for concurrent use.
 type Device struct {
 	info      Info
+	cfg       Config
 	registrar *registrar
 	cache     *rcache.Cache[MR]
 	closed    atomic.Bool
 }
 
-// Open opens the named device, or for "" the first that has an active port. The
-// error matches ErrNoLibrary, ErrNoDevice, ErrPortDown or ErrPermission if one
+// Open opens the named device, or for "" the first that has an active port and can be
+// opened, preferring one with RC. The error matches
+// ErrNoLibrary, ErrNoDevice, ErrPortDown or ErrPermission if one
 // of them is the cause.
 func Open(name string, cfg Config) (*Device, error) {
 	if !ibv.Supported {
@@ -59,7 +64,28 @@ func Open(name string, cfg Config) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	info := describe(ports[0].Device)
+	var withRC, others []Info
+	for _, info := range List() {
+		switch {
+		case !slices.ContainsFunc(ports, func(p Port) bool { return p.Device == info.Name }):
+		case info.RC:
+			withRC = append(withRC, info)
+		default:
+			others = append(others, info)
+		}
+	}
+	var first error
+	for _, info := range append(withRC, others...) { // a container sees all devices, and may open only its own
+		d, err := open(info, cfg)
+		if err == nil {
+			return d, nil
+		}
+		first = cmp.Or(first, err)
+	}
+	return nil, cmp.Or(first, fmt.Errorf("%w: %s has just gone; see the kernel's log", ErrNoDevice, ports[0].Device))
+}
+
+func open(info Info, cfg Config) (*Device, error) {
 	if err := cmp.Or(load(), checkAccess(info)); err != nil {
 		return nil, err
 	}
@@ -86,7 +112,7 @@ func Adopt(pd unsafe.Pointer, cfg Config) (*Device, error) {
 		return nil, errors.New("rdma: the protection domain is nil; pass the result of ibv_alloc_pd")
 	}
 	domain := ibv.Domain{Pointer: pd}
-	return newDevice(describe(domain.Device()), newRegistrar(domain, false), cfg)
+	return newDevice(describe(domain.Device(), charDevices()), newRegistrar(domain, false), cfg)
 }
 
 func load() error {
@@ -126,7 +152,8 @@ func checkAccess(info Info) error {
 
 // newDevice takes over r.
 func newDevice(info Info, r *registrar, cfg Config) (*Device, error) {
-	d := &Device{info: info, registrar: r}
+	d := &Device{info: info, cfg: cfg, registrar: r}
+	r.domain.Relaxed = cfg.RelaxedOrdering
 	if err := d.configure(cfg); err != nil {
 		return nil, errors.Join(err, r.leave())
 	}
@@ -148,6 +175,9 @@ func (d *Device) configure(cfg Config) error {
 
 // Info describes the device as it was when it was opened.
 func (d *Device) Info() Info { return d.info }
+
+// Config is the one that the device was opened with.
+func (d *Device) Config() Config { return d.cfg }
 
 // PD returns the *struct ibv_pd, in which to make queue pairs that use the
 // device's keys, or nil after Close. Its context member is the open device.

@@ -22,6 +22,8 @@ type Info struct {
 	Node        numa.Node // numa.Unknown for a software device
 	CharDevices []string  // the files in /dev/infiniband that a container needs
 	Ports       []Port
+	// RC says that it has the reliable connections of InfiniBand and RoCE, which iWARP and EFA lack.
+	RC bool
 }
 
 // Port describes one port of a device.
@@ -51,17 +53,42 @@ func List() []Info {
 	names := rdmamap.GetRdmaDeviceList()
 	slices.Sort(names)
 	devices := make([]Info, len(names))
+	files := charDevices()
 	for i, name := range names {
-		devices[i] = describe(name)
+		devices[i] = describe(name, files)
 	}
 	return devices
 }
 
-func describe(name string) Info {
+// charDevices returns the files of all devices by their names, in one pass. The file that they share is under "".
+func charDevices() map[string][]string {
+	files := map[string][]string{}
+	for _, class := range []string{rdmamap.RdmaIbUcmDir, rdmamap.RdmaUmadDir, rdmamap.RdmaUverbsDir} {
+		entries, _ := os.ReadDir(class) // a class is missing until its module is loaded
+		for _, e := range entries {
+			if name := readText(class, e.Name(), "ibdev"); name != "" {
+				files[name] = append(files[name], filepath.Join(rdmamap.RdmaDeviceDir, e.Name()))
+			}
+		}
+	}
+	if _, err := os.Stat(filepath.Join(rdmamap.RdmaDeviceDir, "rdma_cm")); err == nil {
+		files[""] = []string{filepath.Join(rdmamap.RdmaDeviceDir, "rdma_cm")}
+	}
+	return files
+}
+
+// readText returns a file of sysfs, or "" if there is none.
+func readText(path ...string) string {
+	text, _ := os.ReadFile(filepath.Join(path...))
+	return strings.TrimSpace(string(text))
+}
+
+func describe(name string, files map[string][]string) Info {
 	info := Info{
 		Name:        name,
 		Node:        numa.DeviceNode(filepath.Join(rdmamap.RdmaClassDir, name, "device")),
-		CharDevices: rdmamap.GetRdmaCharDevices(name),
+		CharDevices: slices.Concat(files[name], files[""]),
+		RC:          strings.HasPrefix(readText(rdmamap.RdmaClassDir, name, "node_type"), "1:"), // a channel adapter
 	}
 	for _, port := range rdmamap.GetPorts(name) {
 		number, err := strconv.Atoi(port)
@@ -98,8 +125,27 @@ func (i Info) Netdevs() ([]string, error) {
 // read returns an attribute of the port, or "" if it has none. The kernel
 // refuses to read the attributes of an unused GID.
 func (p Port) read(attribute string) string {
-	text, _ := os.ReadFile(filepath.Join(rdmamap.RdmaClassDir, p.Device, "ports", strconv.Itoa(p.Number), attribute))
-	return strings.TrimSpace(string(text))
+	return readText(rdmamap.RdmaClassDir, p.Device, "ports", strconv.Itoa(p.Number), attribute)
+}
+
+// Gbps is the number in Rate, or 0 if there is none.
+func (p Port) Gbps() float64 {
+	number, _, _ := strings.Cut(p.Rate, " ")
+	gbps, _ := strconv.ParseFloat(number, 64)
+	return gbps
+}
+
+// PKeys yields the index and the value of each partition key in the port's table.
+// The top bit of a value stands for full membership.
+func (p Port) PKeys() iter.Seq2[int, uint16] {
+	return func(yield func(int, uint16) bool) {
+		for index := 0; ; index++ {
+			key, err := strconv.ParseUint(p.read("pkeys/"+strconv.Itoa(index)), 0, 16)
+			if err != nil || key&0x7fff != 0 && !yield(index, uint16(key)) {
+				return
+			}
+		}
+	}
 }
 
 // GIDs yields the entries that are in use, by rising index. Each slot of the

@@ -16,7 +16,7 @@ import (
 // PoolConfig configures a Pool.
 type PoolConfig struct {
 	// Config is as for a host pool, but without a Placement the pages go to the
-	// device's NUMA node.
+	// device's NUMA node. If that has no memory for this process, Stats.Fallback says so.
 	mpool.Config
 	// Remote gives peers rights on the pool, such as access.RemoteRead. The
 	// default is none, since a key covers a whole chunk and so reaches a buffer's
@@ -40,14 +40,14 @@ func NewPool(d *Device, cfg PoolConfig) (*Pool, error) {
 	if !cfg.Remote.Valid() {
 		return nil, fmt.Errorf("rdma: PoolConfig.Remote is %#x; use the remote rights of package access", uint32(cfg.Remote))
 	}
+	host := alloc.HostConfig{Placement: cfg.Placement, HugePages: cfg.HugePages, AllowPush: cfg.AllowPush}
 	if _, placed := cfg.Placement.Node(); !placed && d.info.Node >= 0 {
-		cfg.Placement = numa.On(d.info.Node)
+		host.Placement, host.Preferred = numa.On(d.info.Node), true
 	}
 	largest := int(d.MaxRegionBytes()) &^ (os.Getpagesize() - 1)
 	a, err := alloc.NewHost(
 		alloc.Config{MaxBytes: cfg.MaxBytes, ChunkSize: cfg.ChunkSize, Alignment: cfg.Alignment, MaxChunk: largest},
-		alloc.HostConfig{Placement: cfg.Placement, HugePages: cfg.HugePages, AllowPush: cfg.AllowPush},
-		d.attach(access.LocalWrite|cfg.Remote))
+		host, d.attach(access.LocalWrite|cfg.Remote))
 	if err != nil {
 		return nil, err
 	}

@@ -1,11 +1,16 @@
 package verbs
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"os"
+	"slices"
 	"sync"
 	"syscall"
 
+	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/mpool"
@@ -13,22 +18,28 @@ import (
 	"github.com/pinpool/pinpool/rcache"
 )
 
-// frameChunkSize holds the buffers of four connections of the default depth. It
-// is small, since the usual memlock limit is 8 MiB.
-const frameChunkSize = 896 << 10
-
 // adapter is what the connections on one device share.
 type adapter struct {
 	adapterKey
 	users int // guarded by adapters
 
-	device   *rdma.Device
-	domain   ibv.Domain
-	maxReads int
-	frames   *rdma.Pool
+	device  *rdma.Device
+	domain  ibv.Domain
+	limits  ibv.DeviceLimits
+	monitor *ibv.Monitor
+	life    context.Context // ends, with the cause, when the device fails
+	die     context.CancelCauseFunc
 
-	mu        sync.Mutex
-	gpuCaches map[link.Backend]*gpuCache // guarded by mu
+	frames   *rdma.Pool // buffers for receives, and for sends until they complete
+	flags    *rdma.Pool // which peers can read
+	slots    int        // for receives
+	shared   *ibv.SharedReceives
+	receives *receiveSlots // of shared; both are nil if the device has no such queues
+
+	mu        sync.Mutex           // comes before a group's
+	groups    []*group             // guarded by mu
+	vector    int                  // of the next group; guarded by mu
+	gpuCaches map[gpuKey]*gpuCache // guarded by mu
 }
 
 type adapterKey struct {
@@ -46,12 +57,17 @@ func useAdapter(key adapterKey) (*adapter, error) {
 	adapters.Lock()
 	defer adapters.Unlock()
 	a := adapters.open[key]
-	if a == nil {
-		a = &adapter{adapterKey: key, device: key.given, gpuCaches: map[link.Backend]*gpuCache{}}
+	if a == nil || a.life.Err() != nil {
+		a = &adapter{adapterKey: key, device: key.given, gpuCaches: map[gpuKey]*gpuCache{}}
+		a.life, a.die = context.WithCancelCause(context.Background())
 		if err := a.open(); err != nil {
+			if key.given != nil && errors.Is(err, syscall.EIO) {
+				err = fmt.Errorf("%w; if the card was reset, close Config.Device and open it again", err)
+			}
 			return nil, errors.Join(err, a.close())
 		}
 		adapters.open[key] = a
+		go a.watch()
 	}
 	a.users++
 	return a, nil
@@ -59,41 +75,95 @@ func useAdapter(key adapterKey) (*adapter, error) {
 
 func (a *adapter) open() (err error) {
 	if a.given == nil {
-		if a.device, err = rdma.Open(a.name, rdma.Config{}); err != nil {
+		// Nothing here looks at memory before its completion.
+		if a.device, err = rdma.Open(a.name, rdma.Config{RelaxedOrdering: true}); err != nil {
 			return err
 		}
 	}
-	// The limits that bind are those of the device's cache, which a user can set.
-	frames := mpool.Config{ChunkSize: frameChunkSize, MaxBytes: 1 << 40}
-	if a.frames, err = rdma.NewPool(a.device, rdma.PoolConfig{Config: frames}); err != nil {
-		return err
+	if a.domain = (ibv.Domain{Pointer: a.device.PD(), Relaxed: a.device.Config().RelaxedOrdering}); a.domain.Pointer == nil {
+		return fmt.Errorf("verbs: Config.Device: %w", rdma.ErrClosed)
 	}
-	a.domain = ibv.Domain{Pointer: a.device.PD()}
-	limits, err := a.domain.Limits()
-	if err != nil {
+	if a.limits, err = a.domain.Limits(); err != nil {
 		return fmt.Errorf("verbs: %s: %w", a.name, err)
 	}
-	if a.maxReads = limits.MaxReads; a.maxReads < 1 {
+	if a.limits.MaxReads < 1 {
 		return fmt.Errorf("verbs: %s has no RDMA reads; choose another with Config.DeviceName: %w", a.name, errors.ErrUnsupported)
 	}
-	return nil
+	if a.monitor, err = ibv.NewMonitor(a.name); err != nil {
+		return fmt.Errorf("verbs: watching %s: %w", a.name, err)
+	}
+	// Four connections at full speed fill the shared buffers. Beyond that, senders' cards retry.
+	fastest := slices.MaxFunc(a.device.Info().Ports, func(p, q rdma.Port) int { return cmp.Compare(p.Gbps(), q.Gbps()) })
+	a.slots = 4 * (sizesFor(fastest).depth + controlSlots)
+	// Chunks are small, since the usual memlock limit is 8 MiB. The limits that bind are those of the device's cache.
+	const room, sendSlots = 1 << 40, 32
+	chunk := ((a.slots+sendSlots)*slotSize/os.Getpagesize() + 1) * os.Getpagesize()
+	if a.frames, err = rdma.NewPool(a.device, rdma.PoolConfig{Config: mpool.Config{ChunkSize: chunk, MaxBytes: room}}); err != nil {
+		return err
+	}
+	a.flags, err = rdma.NewPool(a.device, rdma.PoolConfig{Config: mpool.Config{ChunkSize: 256 << 10, MaxBytes: room}, Remote: access.RemoteRead})
+	return err
 }
 
-// newQueue makes room if it must: a card's queues are pinned memory too, and
+// sharedReceives makes them for the first connection. It returns nil if the device has none. mu is held.
+func (a *adapter) sharedReceives() (_ *receiveSlots, err error) {
+	slots := min(a.slots, a.limits.MaxSharedReceives)
+	if a.receives != nil || slots == 0 {
+		return a.receives, nil
+	}
+	if a.shared == nil {
+		err = a.makeRoomFor("a shared receive queue", func() (err error) {
+			a.shared, err = a.domain.NewSharedReceives(slots)
+			return err
+		})
+	}
+	if err == nil {
+		a.receives, err = newReceiveSlots(a.frames, a.shared, slots)
+	}
+	return a.receives, err
+}
+
+// makeRoomFor trims the cache if it must: a card's queues are pinned memory too, and
 // the cache may have taken all that the memlock limit allows.
-func (a *adapter) newQueue(cfg ibv.QueueConfig) (*ibv.Queue, error) {
-	q, err := a.domain.NewQueue(cfg)
+func (a *adapter) makeRoomFor(what string, create func() error) error {
+	err := create()
 	if errors.Is(err, syscall.ENOMEM) {
 		a.device.Cache().Trim()
-		q, err = a.domain.NewQueue(cfg)
+		err = create()
 	}
 	switch {
 	case err == nil:
-		return q, nil
+		return nil
 	case errors.Is(err, syscall.ENOMEM) && rcache.MemlockBudget() > 0:
-		return nil, fmt.Errorf("%w for another queue pair; raise it with `ulimit -l`: %w", rdma.ErrMemlock, err)
+		return fmt.Errorf("%w for %s; raise it with `ulimit -l`: %w", rdma.ErrMemlock, what, err)
 	default:
-		return nil, fmt.Errorf("verbs: making a queue pair on %s: %w", a.name, err)
+		return fmt.Errorf("verbs: making %s on %s: %w", what, a.name, err)
+	}
+}
+
+// watch ends the connections of a port that goes down, and of a device that fails.
+func (a *adapter) watch() {
+	for e, err := a.monitor.Next(); err == nil; e, err = a.monitor.Next() {
+		switch e.Kind {
+		case ibv.PortDown:
+			a.failLinks(e.Port, fmt.Errorf("%w: %w: port %d of %s has gone down; connect again when it is back",
+				link.ErrPeerLost, rdma.ErrPortDown, e.Port, a.name))
+		case ibv.DeviceFatal:
+			a.die(fmt.Errorf("%w: %w: %s has failed or was reset; see the kernel's log, and connect again", link.ErrPeerLost, rdma.ErrNoDevice, a.name))
+			a.failLinks(anyPort, context.Cause(a.life))
+			a.device.Cache().Trim()
+			return
+		}
+	}
+}
+
+const anyPort = 0
+
+func (a *adapter) failLinks(port int, cause error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, g := range a.groups {
+		g.failLinks(port, cause)
 	}
 }
 
@@ -102,21 +172,37 @@ func (a *adapter) release() error {
 	defer adapters.Unlock()
 	if a.users--; a.users > 0 {
 		_, err := a.frames.Trim()
-		return err
+		_, flagsErr := a.flags.Trim()
+		return errors.Join(err, flagsErr)
 	}
-	delete(adapters.open, a.adapterKey)
+	if adapters.open[a.adapterKey] == a {
+		delete(adapters.open, a.adapterKey)
+	}
 	return a.close()
 }
 
 func (a *adapter) close() (err error) {
+	if a.monitor != nil {
+		err = a.monitor.Close()
+	}
+	if a.shared != nil {
+		if err := a.shared.Close(); err != nil {
+			return fmt.Errorf("verbs: %s: %w", a.name, err) // the device may still write to the buffers
+		}
+	}
+	a.receives.free()
 	for _, c := range a.gpuCaches {
 		err = errors.Join(err, c.cache.Close())
 	}
-	if a.frames != nil {
-		err = errors.Join(err, a.frames.Close())
+	for _, pool := range []*rdma.Pool{a.frames, a.flags} {
+		if pool != nil {
+			err = errors.Join(err, pool.Close())
+		}
 	}
 	if a.device != a.given {
 		err = errors.Join(err, a.device.Close())
+	} else if a.given != nil && a.life.Err() != nil {
+		a.given.Cache().Trim() // what connections still held when it failed
 	}
 	return err
 }

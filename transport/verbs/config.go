@@ -1,12 +1,12 @@
 package verbs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/pinpool/pinpool/mpool/rdma"
+	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/internal/engine"
 )
@@ -46,45 +46,60 @@ type Config struct {
 	// fabric that gives RDMA a priority of its own.
 	ServiceLevel, TrafficClass uint8
 
-	// QueueDepth is how many frames the peer can send before it waits, from 4 to
-	// 1024. Each costs 8 to 12 KiB of pinned memory. The default is 16.
+	// QueueDepth is how many frames the peer can send before it waits, from 4 to 1024. The default is 16,
+	// or what a port above 200 Gb/s needs. On a card without shared receive queues each pins 8 KiB.
 	QueueDepth int
+
+	// PKey is the InfiniBand partition to use, such as 0x8001. The default is the first in the port's table.
+	PKey uint16
+	// RouterLID is the LID of the InfiniBand router through which peers in other subnets are reached.
+	RouterLID uint16
+	// Near prefers cards on a NUMA node, such as that of a GPU. The default is the nodes on which this process may run.
+	Near numa.Placement
 }
 
-const (
-	minSecret    = 16
-	defaultDepth = 16
-)
+// settings is a Config that has been checked, and that the caller can no longer change.
+type settings struct {
+	Config
+	keeper *keeper // of a listener
+}
+
+const minSecret = 16
+
+func (cfg settings) common() engine.Config { return engine.Config(cfg.Config.Config) }
 
 func validMTU(mtu int) bool     { return mtu >= 256 && mtu <= 4096 && mtu&(mtu-1) == 0 }
 func validDepth(depth int) bool { return depth >= 4 && depth <= 1024 }
 
-// checked returns a copy of cfg that has its defaults, and that the caller can
-// no longer change.
-func (cfg Config) checked() (Config, error) {
-	cfg.QueueDepth = cmp.Or(cfg.QueueDepth, defaultDepth)
+func (cfg Config) checked() (settings, error) {
+	s := settings{Config: cfg}
+	err := s.check()
+	return s, err
+}
+
+func (cfg *settings) check() error {
 	cfg.Secret = slices.Clone(cfg.Secret)
 	if cfg.GIDIndex != nil {
 		cfg.GIDIndex = new(*cfg.GIDIndex)
 	}
 	switch {
 	case len(cfg.Secret) > 0 && len(cfg.Secret) < minSecret:
-		return cfg, fmt.Errorf("verbs: Config.Secret has %d bytes; use at least %d random ones", len(cfg.Secret), minSecret)
+		return fmt.Errorf("verbs: Config.Secret has %d bytes; use at least %d random ones", len(cfg.Secret), minSecret)
 	case cfg.Device != nil && cfg.DeviceName != "":
-		return cfg, errors.New("verbs: Config.Device and Config.DeviceName are both set; use one")
+		return errors.New("verbs: Config.Device and Config.DeviceName are both set; use one")
 	case cfg.Port < 0:
-		return cfg, fmt.Errorf("verbs: Config.Port is %d; ports count from 1, and 0 means any", cfg.Port)
+		return fmt.Errorf("verbs: Config.Port is %d; ports count from 1, and 0 means any", cfg.Port)
 	case cfg.GIDIndex != nil && (*cfg.GIDIndex < 0 || *cfg.GIDIndex > maxGIDIndex):
-		return cfg, fmt.Errorf("verbs: Config.GIDIndex is %d; use 0 to %d, or nil to have one chosen", *cfg.GIDIndex, maxGIDIndex)
+		return fmt.Errorf("verbs: Config.GIDIndex is %d; use 0 to %d, or nil to have one chosen", *cfg.GIDIndex, maxGIDIndex)
 	case cfg.MTU != 0 && !validMTU(cfg.MTU):
-		return cfg, fmt.Errorf("verbs: Config.MTU is %d; use 256, 512, 1024, 2048, 4096, or 0 for the port's", cfg.MTU)
+		return fmt.Errorf("verbs: Config.MTU is %d; use 256, 512, 1024, 2048, 4096, or 0 for the port's", cfg.MTU)
 	case cfg.ServiceLevel > 15:
-		return cfg, fmt.Errorf("verbs: Config.ServiceLevel is %d; use 0 to 15", cfg.ServiceLevel)
-	case !validDepth(cfg.QueueDepth):
-		return cfg, fmt.Errorf("verbs: Config.QueueDepth is %d; use 4 to 1024, or 0 for the default", cfg.QueueDepth)
+		return fmt.Errorf("verbs: Config.ServiceLevel is %d; use 0 to 15", cfg.ServiceLevel)
+	case cfg.QueueDepth != 0 && !validDepth(cfg.QueueDepth):
+		return fmt.Errorf("verbs: Config.QueueDepth is %d; use 4 to 1024, or 0 for the default", cfg.QueueDepth)
 	}
 	if cfg.Device != nil {
 		cfg.DeviceName = cfg.Device.Info().Name
 	}
-	return cfg, engine.Config(cfg.Config).Check()
+	return cfg.common().Check()
 }

@@ -1,118 +1,116 @@
 package verbs
 
 import (
+	"fmt"
 	"io"
+	"time"
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/mpool/rdma"
+	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
-// A data frame is sent only against a credit, which stands for a receive buffer
-// that the peer has posted. Credits come back on data frames, or in a credit
-// frame once half of them are owed.
+// A data frame is sent only against a credit, which stands for room in the peer's inbox.
+// Credits come back on data frames, or in a credit frame once half of them are owed.
 //
-// Credit frames cost no credit. Each returns at least half of the credits, and
-// its buffer is posted again before they are spent, so at most two are ever
-// unread. With the one end frame, that makes three more buffers.
+// Credit frames cost no credit. Each returns at least half of the credits, so at most
+// two are ever unread. With the one end frame, that makes three more frames.
 const controlSlots = 3
 
-const (
-	// wantInline fits every control frame and offer, and small messages.
-	wantInline = 224
-	// receiveID plus a slot's index is the id of its work request. Those of the
-	// send queue are lower.
-	receiveID = 1 << 63
-)
-
 type inbox struct {
-	slots []byte
 	depth int
 
 	// ready is a ring of the data frames that have arrived.
-	ready       []arrival
+	ready       []*arrival
 	head, count int
 	seen        bool // Peek has returned the first of them
 
-	idle    []uint16 // slots to be posted
-	owed    int      // credits for slots that have been posted again
-	granted int      // credits that the peer has, as far as its frames tell
+	owed    int // credits for frames that have been read
+	granted int // credits that the peer has, as far as its frames tell
 	ended   bool
 }
 
-type arrival struct {
-	frame link.Frame
-	slot  uint16
-}
-
-func newInbox(slots []byte, depth int) inbox {
-	in := inbox{slots: slots, depth: depth, granted: depth, ready: make([]arrival, depth)}
-	for slot := range depth + controlSlots {
-		in.idle = append(in.idle, uint16(slot))
-	}
-	return in
+func newInbox(depth int) inbox {
+	return inbox{depth: depth, granted: depth, ready: make([]*arrival, depth)}
 }
 
 type outbox struct {
-	slots     []byte
-	window    window // of the slots
+	sendQueue
 	maxInline int
-	inline    [wantInline]byte
+	inline    [maxInline]byte
+	work      [1]ibv.Work
+
+	// A frame that is not inline borrows a buffer of the device's until it completes.
+	buffers []rdma.Buffer // by the number of the request
+	freed   uint64        // the number up to which they are given back
+	starved time.Time     // since when there has been none to borrow
 
 	credits, peerDepth int
 	nudged             bool   // since the last data frame
 	endID              uint64 // of the end frame, once it is posted
 }
 
-func slotOf(slots []byte, index int) []byte { return slots[index*slotSize:][:slotSize] }
+func (out *outbox) freeBuffers(upTo uint64) {
+	for ; out.freed < upTo; out.freed++ {
+		b := &out.buffers[(out.freed+1)%uint64(out.size)]
+		b.Free()
+		*b = rdma.Buffer{}
+	}
+}
 
 func (l *queueLink) MaxPayload() int { return maxPayload }
 
 func (l *queueLink) Send(h link.Header, payload []byte) (bool, error) {
-	if !l.maySend(len(payload)) {
-		if l.progress(); !l.maySend(len(payload)) {
+	if !l.maySend() {
+		if l.progress(); !l.maySend() {
 			return false, nil
 		}
 	}
-	if err := l.post(frameHeader{Header: h, typ: dataFrame}, payload); err != nil {
-		return false, err
+	sent, err := l.post(frameHeader{Header: h, typ: dataFrame}, payload)
+	if sent {
+		l.out.credits--
+		l.out.nudged = false
 	}
-	l.out.credits--
-	l.out.nudged = false
-	return l.err == nil, nil
+	return sent, err
 }
 
 // Nudge leaves the peer to its timer if there is no credit.
 func (l *queueLink) Nudge() {
-	if out := &l.out; !out.nudged && out.credits < out.peerDepth && out.endID == 0 && l.maySend(0) {
-		_ = l.post(frameHeader{typ: nudgeFrame}, nil)
+	if out := &l.out; !out.nudged && out.credits < out.peerDepth && out.endID == 0 && l.maySend() && l.postControl(nudgeFrame) {
 		out.credits--
 		out.nudged = true
 	}
 }
 
-func (l *queueLink) maySend(payload int) bool { return l.out.credits > 0 && l.mayPost(payload) }
+func (l *queueLink) maySend() bool { return l.out.credits > 0 && l.mayPost() }
 
-func (l *queueLink) mayPost(payload int) bool {
-	if headerSize+payload <= l.out.maxInline {
-		return l.err == nil && l.sq.hasRoom()
-	}
-	return l.err == nil && l.out.window.hasRoom(&l.sq)
+// mayPost keeps a place for the request by which Close drains the queue.
+func (l *queueLink) mayPost() bool { return l.err == nil && l.out.room() > 1 }
+
+func (l *queueLink) postControl(t frameType) (sent bool) {
+	sent, _ = l.post(frameHeader{typ: t}, nil) // there is no payload to fault
+	return sent
 }
 
 // post sends a frame that mayPost has allowed, with the credits that are owed.
 // It returns an error only if the payload cannot be read.
-func (l *queueLink) post(h frameHeader, payload []byte) error {
+func (l *queueLink) post(h frameHeader, payload []byte) (sent bool, err error) {
 	out, size := &l.out, headerSize+len(payload)
-	inline := size <= out.maxInline
-	frame := out.inline[:]
-	if !inline {
-		frame = slotOf(out.slots, out.window.turn)
+	frame, w := out.inline[:], &out.work[0]
+	var buffer rdma.Buffer
+	if w.Op, w.Count, w.Flags = ibv.Send, 1, ibv.Inline; size > out.maxInline {
+		if buffer = l.borrowBuffer(); buffer.Len() == 0 {
+			return false, nil
+		}
+		frame, w.Flags = buffer.Bytes(), ibv.Signalled // so that an idle link keeps none
 	}
 	// Even an inline payload is copied here, since a fault in C ends the process.
 	if len(payload) > 0 {
 		if err := safecopy.Copy(frame[headerSize:], payload); err != nil {
-			return err
+			buffer.Free()
+			return false, err
 		}
 	}
 	h.credits = uint16(l.in.owed)
@@ -120,64 +118,79 @@ func (l *queueLink) post(h frameHeader, payload []byte) error {
 	l.in.granted += l.in.owed
 	l.in.owed = 0
 
-	var flags ibv.SendFlags
-	switch h.typ {
-	case endFrame:
-		flags = ibv.Signalled
-	case nudgeFrame:
-		flags = ibv.Solicited
+	if h.typ == endFrame {
+		w.Flags |= ibv.Signalled
+	} else if h.typ == nudgeFrame {
+		w.Flags |= ibv.Solicited
 	}
-	if inline {
-		flags |= ibv.Inline
-	} else {
-		flags |= out.window.take(&l.sq)
+	w.Local[0] = ibv.Local{Addr: rcache.RangeOf(frame).Addr, Len: uint32(size), Key: buffer.MR().LKey()}
+	out.number(w)
+	out.buffers[out.posted%uint64(out.size)] = buffer
+	l.check(out.Post(out.work[:]))
+	return l.err == nil, nil
+}
+
+// maxStarved is how long a link goes on asking for a buffer, when no more memory can be pinned and other links have all there is.
+const maxStarved = 5 * time.Second
+
+// borrowBuffer returns the zero Buffer if there is none now. The link is then woken to try again.
+func (l *queueLink) borrowBuffer() rdma.Buffer {
+	buffer, err := l.adapter.frames.Alloc(slotSize)
+	switch out := &l.out; {
+	case err == nil:
+		out.starved = time.Time{}
+	case out.retired < out.signalled:
+	case out.starved.IsZero():
+		out.starved = time.Now()
+		fallthrough
+	case time.Since(out.starved) < maxStarved:
+		l.retry.Reset(time.Millisecond)
+	default:
+		l.fail(fmt.Errorf("%w: there has been no buffer for a frame for %v: %w", link.ErrPeerLost, maxStarved, err))
 	}
-	id, flags := l.sq.next(flags)
-	l.check(l.queue.Send(id, l.local(frame[:size]), flags))
-	return nil
+	return buffer
 }
 
 // Shutdown is done when the peer's device has acknowledged the end frame: it
 // and all before it are then in the peer's memory.
 func (l *queueLink) Shutdown() (bool, error) {
 	l.progress()
-	if l.out.endID == 0 && l.mayPost(0) {
-		_ = l.post(frameHeader{typ: endFrame}, nil)
-		l.out.endID = l.sq.posted
+	if l.out.endID == 0 && l.mayPost() && l.postControl(endFrame) {
+		l.out.endID = l.out.posted
 	}
-	return l.out.endID != 0 && l.sq.retired >= l.out.endID, nil
+	return l.out.endID != 0 && l.err == nil && l.out.retired >= l.out.endID, nil
 }
 
-// arrived takes in the frame that the device put in a slot.
-func (l *queueLink) arrived(slot uint16, size int) error {
+// arrived takes in a frame, and reports whether it keeps it.
+func (l *queueLink) arrived(a *arrival) (kept bool, err error) {
 	in := &l.in
-	h, payload, err := parseFrame(slotOf(in.slots, int(slot))[:size])
+	h, payload, err := parseFrame(a.bytes)
 	if err != nil {
-		return err
+		return false, err
 	}
 	if l.out.credits += int(h.credits); l.out.credits > l.out.peerDepth {
-		return link.Violation("it returned more credits than were spent")
+		return false, link.Violation("it returned more credits than were spent")
 	}
 	switch {
 	case in.ended && h.typ != creditFrame:
-		return link.Violation("a frame after its last")
+		return false, link.Violation("a frame after its last")
 	case h.typ == endFrame:
 		in.ended = true
 	case h.typ == creditFrame && int(h.credits) < l.out.peerDepth/2:
-		return link.Violation("a credit frame with only %d credits", h.credits)
+		return false, link.Violation("a credit frame with only %d credits", h.credits)
 	case h.typ == creditFrame:
-		l.check(l.queue.Receive(receiveID, l.local(slotOf(in.slots, 0)), []uint16{slot}))
 	case in.granted == 0:
-		return link.Violation("a frame without a credit")
+		return false, link.Violation("a frame without a credit")
 	case h.typ == nudgeFrame:
-		in.granted--
-		in.idle = append(in.idle, slot)
+		in.granted, in.owed = in.granted-1, in.owed+1
 	default:
 		in.granted--
-		in.ready[(in.head+in.count)%in.depth] = arrival{link.Frame{Header: h.Header, Payload: payload}, slot}
+		a.frame = link.Frame{Header: h.Header, Payload: payload}
+		in.ready[(in.head+in.count)%in.depth] = a
 		in.count++
+		return true, nil
 	}
-	return nil
+	return false, nil
 }
 
 func (l *queueLink) Peek() (*link.Frame, error) {
@@ -192,31 +205,20 @@ func (l *queueLink) Peek() (*link.Frame, error) {
 	case in.ended:
 		return nil, io.EOF
 	}
-	l.repost() // now, while nobody waits for this side
 	return nil, l.err
 }
 
 func (l *queueLink) Advance() {
 	in := &l.in
-	in.idle = append(in.idle, in.ready[in.head].slot)
-	in.head, in.count, in.seen = (in.head+1)%in.depth, in.count-1, false
+	in.ready[in.head].recycle()
+	in.ready[in.head] = nil
+	in.head, in.count, in.seen, in.owed = (in.head+1)%in.depth, in.count-1, false, in.owed+1
 	l.returnCredits()
-}
-
-// repost gives the idle slots back to the device, in one call.
-func (l *queueLink) repost() {
-	if in := &l.in; len(in.idle) > 0 && l.err == nil {
-		l.check(l.queue.Receive(receiveID, l.local(slotOf(in.slots, 0)), in.idle))
-		in.owed += len(in.idle)
-		in.idle = in.idle[:0]
-	}
 }
 
 // returnCredits sends a credit frame if one is due and has room.
 func (l *queueLink) returnCredits() {
-	if in := &l.in; in.owed+len(in.idle) >= in.depth/2 && !in.ended {
-		if l.repost(); l.mayPost(0) {
-			_ = l.post(frameHeader{typ: creditFrame}, nil)
-		}
+	if in := &l.in; in.owed >= in.depth/2 && !in.ended && l.mayPost() {
+		l.postControl(creditFrame)
 	}
 }

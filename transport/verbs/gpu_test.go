@@ -8,6 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/verbstest"
+	"github.com/pinpool/pinpool/internal/verbstest/standin"
+	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport"
 )
@@ -15,15 +18,23 @@ import (
 // fakeGPU is one allocation, with its backend and its staging.
 type fakeGPU struct {
 	link.Backend
-	memory    []byte
-	exportErr error
-	exports   int
+	memory          []byte
+	peermem         bool // its address is that of memory, and otherwise one that no card can register
+	aperture        int64
+	exportErr       error
+	opened, exports int
 }
 
 func (g *fakeGPU) Span() link.Span {
 	region := rcache.Region{Range: rcache.Range{Addr: 1 << 40, Len: uintptr(len(g.memory))}, Device: 1, AllocationID: 1}
+	if g.peermem {
+		region.Range = rcache.RangeOf(g.memory)
+	}
 	return link.Span{Backend: g, Region: region}
 }
+
+func (g *fakeGPU) OpenToCards(rcache.Region) error { g.opened++; return nil }
+func (g *fakeGPU) Aperture(rcache.Device) int64    { return g.aperture }
 
 func (g *fakeGPU) DMABuf(rcache.Region) (int, uint64, error) {
 	if g.exports++; g.exportErr != nil {
@@ -51,8 +62,9 @@ func TestGPUMemoryIsStagedWithoutDMABuf(t *testing.T) {
 		clear(dst.memory)
 		sent, _ := move(t, from, to, transport.Device(src), transport.Device(dst))
 		wantError(t, sent.Fallback, nil, "cannot register a dma-buf")
-		if sent.Path != transport.PathStaged || !bytes.Equal(src.memory, dst.memory) || src.exports != 1 {
-			t.Fatalf("got %+v after %d exports", sent, src.exports)
+		wantError(t, sent.Fallback, nil, "nvidia-peermem")
+		if sent.Path != transport.PathStaged || !bytes.Equal(src.memory, dst.memory) || src.opened != 1 {
+			t.Fatalf("got %+v after %d tries", sent, src.opened)
 		}
 	}
 	host := fill(make([]byte, large), 2)
@@ -60,5 +72,42 @@ func TestGPUMemoryIsStagedWithoutDMABuf(t *testing.T) {
 	wantError(t, received.Fallback, dst.exportErr, "")
 	if received.Path != transport.PathStaged || !bytes.Equal(host, dst.memory) {
 		t.Errorf("got %+v", received)
+	}
+}
+
+func TestGPUDirectOnSimulatedCards(t *testing.T) {
+	fabric := standin.Rerun(t, card("old"), standin.Card{Name: "new", Profile: standin.MLX5, DMABuf: true})
+	if fabric == nil {
+		return
+	}
+	const size = 1 << 20
+	send := func(cfg Config, src *fakeGPU, want transport.Path) {
+		t.Helper()
+		src.memory, src.peermem = fill(verbstest.Anonymous(t, size), 1), true
+		from, to := pair(t, cfg, on("new"))
+		for range 3 {
+			got := make([]byte, size)
+			if sent, _ := move(t, from, to, transport.Device(src), transport.Bytes(got)); sent.Path != want || !bytes.Equal(got, src.memory) {
+				t.Fatalf("got %+v, want the path %v", sent, want)
+			}
+		}
+	}
+	for name, c := range map[string]struct {
+		device string
+		gpu    *fakeGPU
+	}{
+		"a dma-buf":                      {"new", &fakeGPU{aperture: 2 * size}},
+		"peermem, for the card's sake":   {"old", new(fakeGPU)},
+		"peermem, for the driver's sake": {"new", &fakeGPU{exportErr: errors.ErrUnsupported}},
+	} {
+		if send(on(c.device), c.gpu, transport.PathRDMARead); c.gpu.opened != 1 || c.gpu.exports != 1 {
+			t.Errorf("%s: it was opened %d times and exported %d times", name, c.gpu.opened, c.gpu.exports)
+		}
+	}
+	send(on("new"), &fakeGPU{aperture: size}, transport.PathStaged)
+
+	once := new(fakeGPU)
+	if send(onDevice(t, rdma.Config{Cache: rcache.Config{NoRemoteReuse: true}}), once, transport.PathRDMARead); once.opened != 3 {
+		t.Errorf("under NoRemoteReuse, three messages take %d keys", once.opened)
 	}
 }

@@ -3,16 +3,19 @@ package verbs
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net"
 	"os"
+	"syscall"
+	"time"
 
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport/internal/engine"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
@@ -23,7 +26,7 @@ import (
 var firstPSN = func() uint32 { return rand.Uint32() & mask24 }
 
 // setup is a handshake.Setup.
-func (cfg Config) setup(ctx context.Context, socket net.Conn, role handshake.Role, ours engine.Limits) (_ link.Link, theirs engine.Limits, err error) {
+func (cfg settings) setup(ctx context.Context, socket net.Conn, role handshake.Role, ours engine.Limits) (_ link.Link, theirs engine.Limits, err error) {
 	hello := handshake.Hello{Magic: handshake.Verbs, Terms: handshake.Terms{Capabilities: handshake.Direct, Limits: ours}}
 	s, err := handshake.Authenticate(socket, role, hello, cfg.Secret)
 	if err != nil {
@@ -38,7 +41,7 @@ func (cfg Config) setup(ctx context.Context, socket net.Conn, role handshake.Rol
 }
 
 // connect makes the link to a peer that has proved the secret, if there is one.
-func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.Conn, role handshake.Role) (*queueLink, error) {
+func (cfg settings) connect(ctx context.Context, s *handshake.Session, socket net.Conn, role handshake.Role) (*queueLink, error) {
 	if role == handshake.Listening && len(cfg.Secret) == 0 && !cfg.Insecure {
 		if err := checkOwner(socket, os.Geteuid()); err != nil {
 			return nil, err
@@ -48,9 +51,14 @@ func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.
 	if err != nil {
 		return nil, err
 	}
-	l := &queueLink{adapter: a, socket: socket, forbid: cfg.Forbid | s.Theirs.Limits.Forbid, flags: new(flagTable)}
+	if cfg.keeper != nil {
+		cfg.keeper.keep(a)
+	}
+	l := &queueLink{adapter: a, socket: socket, forbid: cfg.Forbid | s.Theirs.Limits.Forbid}
 	l.allowPush = cfg.AllowPush && l.forbid&link.RDMAWrite == 0
-	if err = l.allocate(from.port.Number, cfg.QueueDepth); err == nil {
+	size := sizesFor(from.port)
+	size.depth = cmp.Or(cfg.QueueDepth, size.depth)
+	if err = l.allocate(from, size); err == nil {
 		err = l.join(ctx, s, from, cfg)
 	}
 	if err != nil {
@@ -60,32 +68,54 @@ func (cfg Config) connect(ctx context.Context, s *handshake.Session, socket net.
 	return l, nil
 }
 
-// allocate makes a queue pair that can take depth frames, but is not connected yet.
-func (l *queueLink) allocate(port, depth int) (err error) {
-	receives, sends := depth+controlSlots, min(depth/2, sendQueueDepth)
-	if l.memory, err = l.adapter.frames.Alloc((receives+sends)*slotSize + flagTableSize); err != nil {
-		return fmt.Errorf("verbs: allocating a connection's buffers: %w", err)
-	}
-	if l.flagsKey, err = l.adapter.device.Cache().Acquire(l.flags.bytes(), access.RemoteRead); err != nil {
-		return fmt.Errorf("verbs: registering a connection's flags: %w", err)
-	}
-	l.queue, err = l.adapter.newQueue(ibv.QueueConfig{
-		Port: port, Sends: sendQueueDepth, Receives: receives, MaxInline: wantInline, PeerWrites: l.allowPush,
-	})
-	if err != nil {
+// allocate makes the queue pairs, which are not connected yet.
+func (l *queueLink) allocate(from origin, size sizes) (err error) {
+	a, m, frames := l.adapter, &l.mail, size.depth+controlSlots
+	*m = mailbox{port: from.port.Number, entries: size.sends + transferSends, most: frames, wake: make(chan struct{}, 1)}
+	if err := a.join(m, frames); err != nil {
 		return err
 	}
-	memory := l.memory.Bytes()
-	l.reads = reader{flags: memory[len(memory)-flagTableSize:], window: newWindow(readWindow)}
-	l.out = outbox{slots: memory[receives*slotSize:], window: newWindow(sends), maxInline: l.queue.MaxInline()}
-	l.in = newInbox(memory, depth)
-	l.repost()
-	l.in.owed = 0 // the handshake grants the first credits
-	return l.err
+	l.retry = time.AfterFunc(math.MaxInt64, m.ring)
+	if l.flags.memory, err = a.flags.Alloc(flagsSize); err != nil {
+		return fmt.Errorf("verbs: allocating a connection's flags: %w", err)
+	}
+	clear(l.flags.memory.Bytes())
+
+	both := ibv.QueueConfig{Port: from.port.Number, PKeyIndex: from.pkeyIndex, Completions: m.group.cq}
+	configs := [queueKinds]ibv.QueueConfig{both, both}
+	f, t := &configs[forFrames], &configs[forTransfers]
+	if f.Sends, f.MaxPieces, f.MaxInline, f.Shared = size.sends, 1, size.inline, a.shared; a.shared == nil {
+		f.Receives = frames
+	}
+	if t.Sends, t.MaxPieces, t.PeerMay = transferSends, a.limits.MaxPieces, access.RemoteRead; l.allowPush {
+		t.PeerMay |= access.RemoteWrite
+	}
+	for kind, q := range l.queues() {
+		err := a.makeRoomFor("another queue pair", func() error {
+			qp, err := a.domain.NewQueuePair(configs[kind])
+			q.init(qp, m.serial, queueKind(kind), configs[kind].Sends)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	l.in, l.out.buffers, l.out.maxInline = newInbox(size.depth), make([]rdma.Buffer, size.sends), min(l.out.MaxInline(), maxInline)
+	l.transfers.window, l.transfers.maxPieces = size.window, a.limits.MaxPieces
+	var own *receiveSlots
+	if a.shared == nil {
+		own, err = newReceiveSlots(a.frames, l.out.QueuePair, frames)
+	}
+	m.receiveFrom(l.out.Number(), own)
+	return err
 }
 
-// join trades endpoints with the peer, and connects the queue pair.
-func (l *queueLink) join(ctx context.Context, s *handshake.Session, from origin, cfg Config) error {
+func (l *queueLink) queues() [queueKinds]*sendQueue {
+	return [queueKinds]*sendQueue{forFrames: &l.out.sendQueue, forTransfers: &l.transfers.sendQueue}
+}
+
+// join trades endpoints with the peer, and connects the queue pairs.
+func (l *queueLink) join(ctx context.Context, s *handshake.Session, from origin, cfg settings) error {
 	ours, err := l.describe(from, cfg.MTU)
 	if err != nil {
 		return err
@@ -98,27 +128,72 @@ func (l *queueLink) join(ctx context.Context, s *handshake.Session, from origin,
 	if err != nil {
 		return err
 	}
-	route, err := routeBetween(ours, theirs)
+	route, err := routeBetween(ours, theirs, cfg.RouterLID)
 	if err != nil {
 		return err
 	}
 	route.Port, route.GIDIndex = from.port.Number, from.gid.Index
 	route.ServiceLevel, route.TrafficClass = cfg.ServiceLevel, cfg.TrafficClass
-	if err := l.queue.Connect(route); err != nil {
-		return fmt.Errorf("verbs: no route from %v to the peer's GID; if the two ports are on different networks, "+
-			"choose others with Config.DeviceName and Config.GIDIndex: %w", from, err)
+	for kind, q := range l.queues() {
+		route.PeerQPN = theirs.QPNs[kind]
+		if err := connectInTime(ctx, q.QueuePair, route); err != nil {
+			return fmt.Errorf("verbs: no route from %v to the peer's GID; if the two ports are on different networks, "+
+				"choose others with Config.DeviceName and Config.GIDIndex: %w", from, err)
+		}
 	}
 	l.out.credits, l.out.peerDepth = int(theirs.Depth), int(theirs.Depth)
-	l.reads.peerFlags = ibv.Remote{Addr: theirs.FlagsAddr, Key: theirs.FlagsKey}
-	l.reads.maxSize = int(min(maxReadSize, ours.MaxMessage, theirs.MaxMessage))
+	l.flags.peer = ibv.Remote{Addr: theirs.FlagsAddr, Key: theirs.FlagsKey}
+	l.transfers.maxSize = min(l.transfers.window/4, int(min(ours.MaxMessage, theirs.MaxMessage)))
 	// Each end waits until the other is connected, and then until it has had its probe answered.
 	if _, err = s.Exchange(nil); err == nil {
-		err = l.probe(ctx)
+		err = l.prove(ctx, from, route)
 	}
 	if err == nil {
 		_, err = s.Exchange(nil)
 	}
 	return err
+}
+
+// withTimeToRefuse ends a little before ctx, so that both ends get the cause and not a bare timeout.
+func withTimeToRefuse(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return context.WithTimeout(ctx, time.Until(deadline)/10*9)
+	}
+	return context.WithCancel(ctx)
+}
+
+// connectInTime tries again while the kernel is finding the next hop's hardware address.
+func connectInTime(ctx context.Context, qp *ibv.QueuePair, route ibv.Route) error {
+	ctx, cancel := withTimeToRefuse(ctx)
+	defer cancel()
+	for {
+		err := qp.Connect(route)
+		if !errors.Is(err, syscall.ETIMEDOUT) {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}
+
+// prove names the likely causes if the probe gets no answer.
+func (l *queueLink) prove(ctx context.Context, from origin, route ibv.Route) error {
+	ctx, cancel := withTimeToRefuse(ctx)
+	defer cancel()
+	err := l.probe(ctx)
+	if !errors.Is(err, errNoAnswer) {
+		return err
+	}
+	causes := fmt.Sprintf("a firewall drops UDP port 4791, a switch carries less than the MTU of %d (Config.MTU), "+
+		"or the ports are on different networks (Config.DeviceName, Config.GIDIndex)", route.MTU)
+	if from.fabric() == infiniBand {
+		causes = fmt.Sprintf("the switches do not pass the partition %#04x (Config.PKey), the ports are on different "+
+			"fabrics (Config.DeviceName), or the LID %d is not a router's (Config.RouterLID)", from.pkey, route.PeerLID)
+	}
+	return fmt.Errorf("%w: TCP reaches it, but an RDMA read from %v gets no answer. Likely, %s", link.ErrPeerLost, from, causes)
 }
 
 func (l *queueLink) describe(from origin, mtu int) (endpoint, error) {
@@ -132,67 +207,17 @@ func (l *queueLink) describe(from origin, mtu int) (endpoint, error) {
 	}
 	return endpoint{
 		GID:        from.gid.Addr.As16(),
-		FlagsAddr:  uint64(rcache.RangeOf(l.flags.bytes()).Addr),
-		FlagsKey:   l.flagsKey.Key().RKey(),
-		QPN:        l.queue.Number(),
+		FlagsAddr:  uint64(rcache.RangeOf(l.flags.memory.Bytes()).Addr),
+		FlagsKey:   l.flags.memory.MR().RKey(),
+		QPNs:       [queueKinds]uint32{forFrames: l.out.Number(), forTransfers: l.transfers.Number()},
 		PSN:        firstPSN(),
 		MaxMessage: uint32(port.MaxMessage),
 		LID:        port.LID,
 		MTU:        uint16(cmp.Or(mtu, port.MTU)),
 		Depth:      uint16(l.in.depth),
-		MaxReads:   uint8(min(readWindow, l.adapter.maxReads)),
+		MaxReads:   uint8(min(transferSends, l.adapter.limits.MaxReads)),
+		PKey:       from.pkey,
+		NeedsGRH:   port.NeedsGRH,
 		Fabric:     from.fabric(),
 	}, nil
-}
-
-func routeBetween(ours, theirs endpoint) (ibv.Route, error) {
-	if ours.Fabric != theirs.Fabric {
-		return ibv.Route{}, fmt.Errorf("verbs: this end uses %v and the other %v; "+
-			"choose alike with Config.DeviceName and Config.GIDIndex", ours.Fabric, theirs.Fabric)
-	}
-	sameSubnet := [8]byte(ours.GID[:8]) == [8]byte(theirs.GID[:8])
-	return ibv.Route{
-		Global:   ours.Fabric != infiniBand || !sameSubnet,
-		MTU:      int(min(ours.MTU, theirs.MTU)),
-		MaxReads: int(min(ours.MaxReads, theirs.MaxReads)),
-		PSN:      ours.PSN,
-		PeerGID:  theirs.GID,
-		PeerLID:  theirs.LID,
-		PeerQPN:  theirs.QPN,
-		PeerPSN:  theirs.PSN,
-	}, nil
-}
-
-// endpoint is what one side tells the other about its queue pair.
-type endpoint struct {
-	GID        [16]byte
-	FlagsAddr  uint64
-	FlagsKey   uint32
-	QPN, PSN   uint32
-	MaxMessage uint32
-	LID, MTU   uint16
-	Depth      uint16
-	MaxReads   uint8
-	Fabric     fabric
-}
-
-// mask24 covers queue pair numbers and packet sequence numbers.
-const mask24 = 1<<24 - 1
-
-func (e endpoint) encode() []byte {
-	b, _ := binary.Append(nil, le, e) // it fails only for types without a fixed size
-	return b
-}
-
-func parseEndpoint(b []byte) (e endpoint, err error) {
-	n, err := binary.Decode(b, le, &e)
-	if err != nil || n != len(b) {
-		return e, link.Violation("an endpoint of %d bytes", len(b))
-	}
-	// Queue pairs 0 and 1 manage the fabric, and the last number means multicast.
-	if e.QPN < 2 || e.QPN >= mask24 || e.PSN > mask24 || !validMTU(int(e.MTU)) || !validDepth(int(e.Depth)) ||
-		e.MaxReads == 0 || e.MaxMessage < slotSize || int(e.Fabric) >= len(fabricNames) {
-		return e, link.Violation("an endpoint with a value out of range: %+v", e)
-	}
-	return e, nil
 }

@@ -1,68 +1,48 @@
 package verbs
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync/atomic"
 	"syscall"
-	"unsafe"
+	"time"
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/refusal"
-	"github.com/pinpool/pinpool/mpool/rdma"
-	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
-// pollBatch is how many completions one call takes from the device.
-const pollBatch = 32
-
-// queueLink is a link.Link and link.Lane over one reliably connected queue pair. Its frames
-// are in frames.go, and its transfers in transfers.go.
+// queueLink is a link.Link and link.Lane over two reliably connected queue pairs. Its frames
+// are in frames.go, its transfers in transfers.go, and its completions come through group.go.
 //
-// The engine's lock guards all that changes after the handshake, but for hungUp,
-// armed and refused, which watch, Sleep and Bind use without it.
+// The engine's lock guards all that changes after the handshake, but for over, mail
+// and refused, which watch, Sleep and Bind use without it.
 type queueLink struct {
 	adapter *adapter
 	socket  net.Conn // silent after the handshake: it is there to be closed
 	unguard func()   // ends ibv.CloseOnFork for the socket
-	queue   *ibv.Queue
 	// forbid is what either end forbids. With RDMARead, all buffers stay unregistered.
 	forbid    link.Path
 	allowPush bool
 
 	// err ends the link. Only Peek reports it, after the frames that came first.
 	err error
-	// hungUp is what watch saw. It is stored before the queue is interrupted.
-	hungUp atomic.Pointer[error]
-	// armed is false once Sleep has used up the request for a wake-up. progress
-	// then renews it for nudges, which must always get through.
-	armed atomic.Bool
+	// over makes Sleep fail. It is stored before the mailbox is rung.
+	over atomic.Pointer[error]
 
-	memory   rdma.Buffer // the slots of in and out, and reads.flags
-	flags    *flagTable  // ours, which the peer reads
-	flagsKey rcache.Handle[rdma.MR]
+	mail  mailbox
+	news  news
+	retry *time.Timer // rings the mailbox
 
-	sq          sendQueue
-	in          inbox
-	out         outbox
-	reads       reader
-	completions [pollBatch]ibv.Completion
-	refused     refusal.Memo[refused]
-}
-
-// A flagTable has one bit for each ticket, set while its send is withdrawn or its window revoked.
-// Both architectures are little-endian, so the peer can read it as bytes.
-type flagTable [link.Tickets / 32]atomic.Uint32
-
-const flagTableSize = link.Tickets / 8
-
-func (t *flagTable) bytes() []byte { return (*[flagTableSize]byte)(unsafe.Pointer(t))[:] }
-
-// local names part of l.memory in a work request.
-func (l *queueLink) local(b []byte) ibv.Local {
-	return ibv.Local{Addr: rcache.RangeOf(b).Addr, Len: uint32(len(b)), Key: l.memory.MR().LKey()}
+	in        inbox
+	out       outbox
+	transfers mover
+	flags     flags
+	refused   refusal.Memo[refused]
 }
 
 // startWatching makes the socket the sign of life of both processes.
@@ -74,75 +54,58 @@ func (l *queueLink) startWatching() {
 	go l.watch()
 }
 
-// watch waits for the socket to end. It has a goroutine of its own, since the
-// netpoller gives each goroutine one descriptor to wait for.
 func (l *queueLink) watch() {
 	n, err := l.socket.Read(make([]byte, 1))
 	if n > 0 {
 		err = link.Violation("it wrote to the socket after the handshake")
-	} else {
-		err = handshake.Lost(err)
 	}
-	l.hungUp.Store(&err)
-	l.queue.Interrupt()
+	l.endSleep(handshake.Lost(err))
+}
+
+func (l *queueLink) endSleep(cause error) {
+	l.over.CompareAndSwap(nil, &cause)
+	l.mail.ring()
 }
 
 // progress takes all completions, and posts what was waiting for them.
 func (l *queueLink) progress() {
-	if !l.armed.Load() {
-		l.arm(ibv.OnSolicited)
+	if l.err != nil {
+		return
 	}
-	for l.err == nil {
-		done, err := l.queue.Poll(l.completions[:])
-		l.check(err)
-		for i := 0; i < len(done) && l.err == nil; i++ {
-			l.complete(&done[i])
+	l.mail.collect(&l.news)
+	for i, a := range l.news.frames {
+		kept, err := false, l.err
+		if err == nil {
+			kept, err = l.arrived(a)
 		}
-		if len(done) < pollBatch {
-			break
+		if l.news.frames[i] = nil; !kept {
+			a.recycle()
 		}
+		l.fail(err)
 	}
+	// A request that has failed must not pass for complete.
+	if l.fail(l.news.err); l.err != nil {
+		return
+	}
+	l.out.retire(l.news.completed[forFrames])
+	l.out.freeBuffers(l.out.retired)
 	l.returnCredits()
-	l.postReads()
-	l.postFlagRead()
-}
-
-func (l *queueLink) complete(c *ibv.Completion) {
-	switch {
-	case c.Status == ibv.RetryExceeded:
-		l.fail(fmt.Errorf("%w: its RDMA device does not answer; if its process is alive, check that the two ports "+
-			"reach each other, and Config.GIDIndex and Config.MTU", link.ErrPeerLost))
-	case c.Status == ibv.Flushed:
-		l.fail(fmt.Errorf("%w: the device ended the queue pair, after a fault or a request that it refused", link.ErrPeerLost))
-	case c.Status == ibv.RemoteAccess:
-		// The kernel can end a dying process's keys before its queue pair and its
-		// socket, so a crash and a lie look the same.
-		l.fail(fmt.Errorf("%w, or %w", link.ErrPeerLost, link.Violation("its key does not work: %v", c.Status)))
-	case c.Status != ibv.Success:
-		l.fail(link.Violation("the device reports: %v", c.Status))
-	case c.ID >= receiveID:
-		if err := l.arrived(uint16(c.ID-receiveID), int(c.Len)); err != nil {
-			l.fail(err)
-		}
-	default:
-		l.sq.retired = c.ID
-	}
+	l.transfers.retire(l.news.completed[forTransfers])
+	l.postTransfers()
 }
 
 // check ends the link if a call to the device failed.
-func (l *queueLink) check(err error) {
-	if err != nil {
-		l.fail(fmt.Errorf("%w: %s failed: %w", link.ErrPeerLost, l.adapter.name, err))
-	}
-}
+func (l *queueLink) check(err error) { l.fail(deviceError(l.adapter.name, err)) }
 
-// fail ends all work of the device, so that no transfer outlives its error.
+// fail ends all work of the device, so that no transfer outlives its error. It takes nil for no failure.
 func (l *queueLink) fail(err error) {
-	if l.err == nil {
-		l.err = err
-		_ = l.queue.Halt() // Close tries again, and reports
-		l.queue.Interrupt()
+	if l.err != nil || err == nil {
+		return
 	}
+	l.err = cmp.Or(context.Cause(l.adapter.life), err) // of which other errors are only symptoms
+	_ = l.transfers.Close()                            // Close tries again, and reports
+	_ = l.out.Flush()
+	l.endSleep(l.err)
 }
 
 func (l *queueLink) Peer() link.Peer {
@@ -152,37 +115,20 @@ func (l *queueLink) Peer() link.Peer {
 // Arm also takes the completions that came before it, which wake nobody. If a
 // later call took them instead, the engine might not look again.
 func (l *queueLink) Arm() {
-	l.arm(ibv.OnAny)
+	l.mail.arm(true)
 	l.progress()
 }
 
-func (l *queueLink) arm(on ibv.Trigger) {
-	if l.err == nil {
-		l.armed.Store(true)
-		l.check(l.queue.Arm(on))
-	}
-}
-
-// Disarm does nothing: a request for notification cannot be taken back.
-func (l *queueLink) Disarm() {}
+func (l *queueLink) Disarm() { l.mail.arm(false) }
 
 func (l *queueLink) Sleep() error {
-	if l.queue.Sleep() == nil {
-		l.armed.Store(false)
-		return nil
+	if l.over.Load() == nil {
+		<-l.mail.wake
 	}
-	if err := l.hungUp.Load(); err != nil {
+	if err := l.over.Load(); err != nil {
 		return *err
 	}
-	return link.ErrPeerLost // l.err is set, and Peek gives it
-}
-
-func (l *queueLink) SetWithdrawn(t link.Ticket, withdrawn bool) {
-	if word, bit := &l.flags[t/32], uint32(1)<<(t%32); withdrawn {
-		word.Or(bit)
-	} else {
-		word.And(^bit)
-	}
+	return nil
 }
 
 func (l *queueLink) Stop() {
@@ -191,15 +137,46 @@ func (l *queueLink) Stop() {
 	_ = l.socket.Close()
 }
 
+// Close also frees a link whose handshake has failed.
 func (l *queueLink) Close() error {
-	if l.queue != nil {
-		if err := l.queue.Close(); err != nil {
-			// The device may still write to l.memory, so nobody else may have it.
+	if l.mail.group == nil {
+		return l.adapter.release()
+	}
+	l.retry.Stop()
+	if l.out.QueuePair != nil && l.mail.group.shared != nil {
+		l.drain()
+	}
+	l.mail.receiveNoMore()
+	for _, qp := range []*ibv.QueuePair{l.transfers.QueuePair, l.out.QueuePair} {
+		if qp == nil {
+			continue
+		}
+		if err := qp.Close(); err != nil {
+			// The device may still use the link's memory, so nobody else may have it.
 			return fmt.Errorf("verbs: closing a queue pair on %s: %w", l.adapter.name, err)
 		}
 	}
-	l.flagsKey.Release()
-	rcache.Invalidate(rcache.RangeOf(l.flags.bytes()))
-	l.memory.Free()
-	return l.adapter.release()
+	l.out.freeBuffers(l.out.posted)
+	l.mail.own.free()
+	l.flags.memory.Free()
+	return errors.Join(l.adapter.leave(&l.mail), l.adapter.release())
+}
+
+// maxDrain bounds the wait for a card to flush a queue pair, which takes it microseconds.
+const maxDrain = 100 * time.Millisecond
+
+// drain gets back the shared buffers that the queue pair for frames has taken. Destroying it would
+// drop their completions. The event that marks the last of them goes to a context that may be the
+// program's, and not every driver sends it, so a request that is flushed behind them stands in.
+func (l *queueLink) drain() {
+	out := &l.out
+	out.work[0] = ibv.Work{Op: ibv.Send, Flags: ibv.Signalled}
+	if out.number(&out.work[0]); l.adapter.life.Err() != nil || out.Flush() != nil || out.Post(out.work[:]) != nil {
+		return
+	}
+	for began := time.Now(); time.Since(began) < maxDrain; time.Sleep(10 * time.Microsecond) {
+		if l.mail.collect(&l.news); l.news.completed[forFrames] == uint32(out.posted) {
+			return
+		}
+	}
 }

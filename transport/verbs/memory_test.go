@@ -172,7 +172,7 @@ func TestPersistentRequestsOutliveChangesOfTheirFiles(t *testing.T) {
 // The peer may read under a withdrawn offer until it answers, and a dead key would end the connection.
 func TestRenewalKeepsAnAnnouncedKey(t *testing.T) {
 	cfg := onDevice(t, rdma.Config{})
-	sender, receiver := halfBare(t, cfg)
+	sender, receiver := halfBare(t, cfg, Config{})
 	src := sources["shared memory"](t)
 	send, err := sender.StartSend(1, transport.Bytes(src))
 	check(t, err)

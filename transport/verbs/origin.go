@@ -2,13 +2,18 @@ package verbs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/mpool/rdma"
+	"github.com/pinpool/pinpool/numa"
 )
 
 const (
@@ -20,6 +25,9 @@ const (
 type origin struct {
 	port rdma.Port
 	gid  rdma.GID
+
+	pkey      uint16 // on InfiniBand
+	pkeyIndex int
 }
 
 func (o origin) String() string {
@@ -97,7 +105,7 @@ func chooseOrigin(ports []rdma.Port, index *int, local netip.Addr) (origin, erro
 			if gid.Index > maxGIDIndex || index != nil && gid.Index != *index {
 				continue
 			}
-			if o := (origin{port, gid}); o.rank(local) > bestRank {
+			if o := (origin{port: port, gid: gid}); o.rank(local) > bestRank {
 				best, bestRank = o, o.rank(local)
 			}
 			if bestRank >= enough {
@@ -138,29 +146,95 @@ func gidBehind(ip netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-// ports returns those that cfg allows and that can be used.
-func (cfg Config) ports() ([]rdma.Port, error) {
+// choosePKey finds a partition in the port's table, with full membership if it has that.
+func (o *origin) choosePKey(want uint16) error {
+	if o.fabric() != infiniBand {
+		return nil
+	}
+	var has []string
+	for index, key := range o.port.PKeys() {
+		if want = cmp.Or(want, key); key|fullMember == want|fullMember && key > o.pkey {
+			o.pkey, o.pkeyIndex = key, index
+		}
+		if has = append(has, fmt.Sprintf("%#04x", key)); o.pkey&fullMember != 0 {
+			break
+		}
+	}
+	if o.pkey == 0 {
+		return fmt.Errorf("verbs: port %d of %s is not in the partition %#04x; set Config.PKey to one of %v, or ask the fabric's administrator",
+			o.port.Number, o.port.Device, want, has)
+	}
+	return nil
+}
+
+// ports returns those that cfg allows and that can carry a connection: the near ones first, and of those the fastest.
+func (cfg settings) ports() ([]rdma.Port, error) {
 	if !ibv.Supported {
 		_, err := rdma.Open(cfg.DeviceName, rdma.Config{}) // for its account of why not
 		return nil, err
 	}
-	return rdma.ActivePorts(cfg.DeviceName, cfg.Port)
+	ports, err := rdma.ActivePorts(cfg.DeviceName, cfg.Port)
+	if err != nil {
+		return nil, err
+	}
+	devices, first := map[string]rdma.Info{}, ports[0].Device
+	for _, info := range rdma.List() {
+		devices[info.Name] = info
+	}
+	if ports = slices.DeleteFunc(ports, func(p rdma.Port) bool { return !devices[p.Device].RC }); len(ports) == 0 {
+		return nil, fmt.Errorf("%w with reliable connections: %s is neither InfiniBand nor RoCE; put an iWARP card into RoCE mode, or use another: %w",
+			rdma.ErrNoDevice, first, errors.ErrUnsupported)
+	}
+	if len(ports) > 1 {
+		near := nearNodes(cfg.Near)
+		distance := func(p rdma.Port) int {
+			if slices.Contains(near, devices[p.Device].Node) {
+				return 0
+			}
+			return 1
+		}
+		slices.SortStableFunc(ports, func(p, q rdma.Port) int { return cmp.Or(distance(p)-distance(q), cmp.Compare(q.Gbps(), p.Gbps())) })
+	}
+	return ports, nil
 }
 
-// open chooses the origin for a TCP connection whose own address is local, and
-// returns its adapter, which the caller must release.
-func (cfg Config) open(local netip.Addr) (*adapter, origin, error) {
+// nearNodes does not ask where this thread runs now, so that an unbound process always chooses alike.
+func nearNodes(p numa.Placement) (nodes []numa.Node) {
+	if node, ok := p.Node(); ok {
+		return []numa.Node{node}
+	}
+	var allowed unix.CPUSet
+	_ = unix.SchedGetaffinity(os.Getpid(), &allowed) // without either of these, no card is nearer than another
+	topology, _ := numa.ReadTopology()
+	for _, n := range topology.Nodes {
+		if slices.ContainsFunc(n.CPUs, allowed.IsSet) {
+			nodes = append(nodes, n.Node)
+		}
+	}
+	return nodes
+}
+
+// open chooses the origin for a TCP connection whose own address is local, and returns its adapter, which the
+// caller must release. A container sees every device and may open only its own, so it tries each in turn.
+func (cfg settings) open(local netip.Addr) (a *adapter, from origin, first error) {
 	ports, err := cfg.ports()
 	if err != nil {
-		return nil, origin{}, err
+		return nil, from, err
 	}
 	if slices.ContainsFunc(ports, func(p rdma.Port) bool { return p.LinkLayer == linkInfiniBand }) {
 		local = cmp.Or(gidBehind(local), local)
 	}
-	from, err := chooseOrigin(ports, cfg.GIDIndex, local)
-	if err != nil {
-		return nil, origin{}, err
+	for len(ports) > 0 {
+		if from, err = chooseOrigin(ports, cfg.GIDIndex, local); err != nil {
+			return nil, from, cmp.Or(first, err)
+		}
+		if err = from.choosePKey(cfg.PKey); err == nil {
+			a, err = useAdapter(adapterKey{from.port.Device, cfg.Device})
+		}
+		if err == nil {
+			return a, from, nil
+		}
+		first, ports = cmp.Or(first, err), slices.DeleteFunc(ports, func(p rdma.Port) bool { return p == from.port })
 	}
-	a, err := useAdapter(adapterKey{from.port.Device, cfg.Device})
-	return a, from, err
+	return nil, from, first
 }

@@ -54,16 +54,13 @@ func TestChooseOrigin(t *testing.T) {
 	wantError(t, err, nil, "Config.GIDIndex")
 }
 
-func TestInfiniBandIsGlobalOnlyAcrossSubnets(t *testing.T) {
+func TestInfiniBandIsNotGlobalWithinASubnet(t *testing.T) {
 	ours := sampleEndpoint
-	ours.Fabric = infiniBand
+	ours.Fabric, ours.PKey = infiniBand, 0xffff
 	theirs := ours
 	theirs.GID[15], theirs.LID, theirs.MTU = 2, 7, 512
-	if r, err := routeBetween(ours, theirs); err != nil || r.Global || r.PeerLID != 7 || r.MTU != 512 {
-		t.Errorf("within a subnet: %+v, %v", r, err)
-	}
-	theirs.GID[7] = 1
-	if r, err := routeBetween(ours, theirs); err != nil || !r.Global {
-		t.Errorf("across subnets: %+v, %v", r, err)
+	theirs.GID[5]++ // a floating LID
+	if r, err := routeBetween(ours, theirs, 9); err != nil || r.Global || r.PeerLID != 7 || r.MTU != 512 {
+		t.Errorf("got %+v and %v", r, err)
 	}
 }

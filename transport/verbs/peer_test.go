@@ -12,6 +12,7 @@ import (
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/internal/verbstest"
+	"github.com/pinpool/pinpool/mpool/rdma"
 	"github.com/pinpool/pinpool/rcache"
 	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/internal/engine"
@@ -33,8 +34,8 @@ func socketPair(t *testing.T) (dialled, accepted net.Conn) {
 }
 
 // bareLink returns a link that no engine drives, so that a test decides when it takes a step.
-func bareLink(t *testing.T, socket net.Conn, role handshake.Role) *queueLink {
-	cfg, _ := Config{}.checked()
+func bareLink(t *testing.T, socket net.Conn, role handshake.Role, config Config) *queueLink {
+	cfg, _ := config.checked()
 	l, _, err := cfg.setup(t.Context(), socket, role, engine.Config{}.Limits())
 	if err != nil {
 		t.Error(err)
@@ -46,11 +47,16 @@ func bareLink(t *testing.T, socket net.Conn, role handshake.Role) *queueLink {
 
 func bareLinks(t *testing.T) (a, b *queueLink) {
 	t.Helper()
+	return bareLinksOn(t, Config{}, Config{})
+}
+
+func bareLinksOn(t *testing.T, dialler, listener Config) (a, b *queueLink) {
+	t.Helper()
 	verbstest.Need(t)
 	dialled, accepted := socketPair(t)
 	var both sync.WaitGroup
-	both.Go(func() { a = bareLink(t, dialled, handshake.Dialling) })
-	both.Go(func() { b = bareLink(t, accepted, handshake.Listening) })
+	both.Go(func() { a = bareLink(t, dialled, handshake.Dialling, dialler) })
+	both.Go(func() { b = bareLink(t, accepted, handshake.Listening, listener) })
 	if both.Wait(); t.Failed() {
 		t.FailNow()
 	}
@@ -58,12 +64,12 @@ func bareLinks(t *testing.T) (a, b *queueLink) {
 }
 
 // halfBare returns an ordinary connection, and a bare link at its other end.
-func halfBare(t *testing.T, cfg Config) (*transport.Conn, *queueLink) {
+func halfBare(t *testing.T, cfg, bareEnd Config) (*transport.Conn, *queueLink) {
 	t.Helper()
 	l := listen(t, loopback, cfg)
 	socket, err := net.Dial("tcp", l.Addr().String())
 	check(t, err)
-	bare := bareLink(t, socket, handshake.Dialling)
+	bare := bareLink(t, socket, handshake.Dialling, bareEnd)
 	if bare == nil {
 		t.FailNow()
 	}
@@ -90,10 +96,15 @@ func offer(t *testing.T, l *queueLink, b []byte) link.Offer {
 
 func startFetch(t *testing.T, l *queueLink, o link.Offer) (wait func() error) {
 	t.Helper()
+	return startFetchFor(t, l, o, 0)
+}
+
+func startFetchFor(t *testing.T, l *queueLink, o link.Offer, ticket link.Ticket) (wait func() error) {
+	t.Helper()
 	sink, err := l.Bind(link.Buffer{Host: make([]byte, o.Len)}, access.LocalWrite, link.Full)
 	check(t, err)
 	t.Cleanup(sink.Release)
-	fetch, _, err := sink.Start(link.Copy{End: o.Len, Remote: o})
+	fetch, _, err := sink.Start(link.Copy{End: o.Len, Remote: o, Ticket: ticket})
 	check(t, err)
 	return func() (err error) {
 		eventually(t, func() bool {
@@ -112,22 +123,22 @@ func TestReceiverSeesAWithdrawalWithoutTheSender(t *testing.T) {
 	const kept, withdrawn = 8, link.Tickets - 1
 	o := offer(t, sender, src)
 	for _, flag := range []bool{false, true, false} { // an earlier read of the flags must not count
-		waitKept, waitWithdrawn := startFetch(t, receiver, o), startFetch(t, receiver, o)
+		waitKept, waitWithdrawn := startFetch(t, receiver, o), startFetchFor(t, receiver, o, withdrawn)
 		sender.SetWithdrawn(withdrawn, flag)
-		before := receiver.sq.posted
+		before := receiver.transfers.posted
 		check(t, errors.Join(waitKept(), waitWithdrawn()))
 		if receiver.Withdrawn(kept) || receiver.Withdrawn(withdrawn) != flag {
-			t.Errorf("the flag is %v, and the receiver has %x", flag, receiver.reads.flags)
+			t.Errorf("the flag is %v, and the receiver has the other", flag)
 		}
-		if n := receiver.sq.posted - before; n != 1 {
-			t.Errorf("two messages took %d reads of the flags", n)
+		if n := receiver.transfers.posted - before; n != 2 {
+			t.Errorf("two messages with distant tickets took %d reads of the flags", n)
 		}
 	}
 }
 
 func TestOnlyANudgeWakesALinkThatIsNotArmed(t *testing.T) {
 	sender, receiver := bareLinks(t)
-	for round := range 2 * defaultDepth { // the credits of the nudges must come back
+	for round := range 2 * receiver.in.depth { // the credits of the nudges must come back
 		receiver.progress()
 		woken := make(chan error, 1)
 		go func() { woken <- receiver.Sleep() }()
@@ -139,8 +150,8 @@ func TestOnlyANudgeWakesALinkThatIsNotArmed(t *testing.T) {
 		case <-time.After(time.Millisecond):
 		}
 		sender.Nudge()
-		posted := sender.sq.posted
-		if sender.Nudge(); sender.sq.posted != posted {
+		posted := sender.out.posted
+		if sender.Nudge(); sender.out.posted != posted {
 			t.Error("it nudged twice for one frame")
 		}
 		eventually(t, func() bool { return len(woken) > 0 })
@@ -180,11 +191,16 @@ func TestKeysEndBeforeTheQueuePair(t *testing.T) {
 }
 
 // sendRaw sends any bytes as a frame, whatever the credits say.
-func (l *queueLink) sendRaw(frame []byte) {
-	slot := l.out.slots[:len(frame)]
-	copy(slot, frame)
-	id, flags := l.sq.next(ibv.Signalled)
-	l.check(l.queue.Send(id, l.local(slot), flags))
+func (l *queueLink) sendRaw(t *testing.T, frame []byte) {
+	eventually(t, func() bool { l.progress(); return l.out.room() > 1 })
+	buffer, err := l.adapter.frames.Alloc(len(frame))
+	check(t, err)
+	copy(buffer.Bytes(), frame)
+	w := &l.out.work[0]
+	*w = ibv.Work{Op: ibv.Send, Flags: ibv.Signalled, Count: 1, Local: [ibv.MaxPieces]ibv.Local{localOf(buffer, buffer.Bytes())}}
+	l.out.number(w)
+	l.out.buffers[l.out.posted%uint64(l.out.size)] = buffer
+	l.check(l.out.Post(l.out.work[:]))
 }
 
 func TestFramesThatBreakTheRules(t *testing.T) {
@@ -196,7 +212,7 @@ func TestFramesThatBreakTheRules(t *testing.T) {
 		"a frame of 3 bytes":    {data[:3], 1},
 		"a frame of 8209 bytes": {make([]byte, headerSize+maxPayload+1), 1},
 		"unknown type":          {make([]byte, headerSize), 1},
-		"without a credit":      {data, defaultDepth + 1},
+		"without a credit":      {data, sizesFor(rdma.Port{}).depth + 1},
 		"more credits":          {encodeFrame(frameHeader{typ: dataFrame, credits: 1}, nil), 1},
 		"only 0 credits":        {encodeFrame(frameHeader{typ: creditFrame}, nil), 1},
 		"after its last":        {end, 2},
@@ -205,7 +221,7 @@ func TestFramesThatBreakTheRules(t *testing.T) {
 		t.Run(want, func(t *testing.T) {
 			liar, victim := bareLinks(t)
 			for range c.times {
-				liar.sendRaw(c.frame)
+				liar.sendRaw(t, c.frame)
 			}
 			eventually(t, func() bool { victim.progress(); return victim.err != nil })
 			if wantError(t, victim.err, nil, want); !link.Fatal(victim.err) || victim.Sleep() == nil {

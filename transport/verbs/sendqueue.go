@@ -2,51 +2,47 @@ package verbs
 
 import "github.com/pinpool/pinpool/internal/ibv"
 
+// A link has two queue pairs. Frames can be held up while the peer's process is stopped and its
+// buffers are full, and transfers must never wait for that; nor should frames wait behind a long read.
+type queueKind uint8
+
 const (
-	sendQueueDepth = 64
-	signalEvery    = sendQueueDepth / 4
+	forFrames queueKind = iota
+	forTransfers
+	queueKinds
 )
 
-// sendQueue accounts for the work requests on a queue pair's send queue. They
-// are numbered from 1 and complete in order, so one completion retires all
-// before it, and most need none.
+// The id of a request on a send queue is its link's serial in the group, the queue's kind, and the low bits of its number.
+const serialMask = 1<<30 - 1
+
+func parseSendID(id uint64) (serial uint32, kind queueKind, number uint32) {
+	return uint32(id >> 33), queueKind(id >> 32 & 1), uint32(id)
+}
+
+// sendQueue accounts for the work requests on a queue pair. They are numbered from 1 and
+// complete in order, so one completion retires all before it, and most need none.
 type sendQueue struct {
+	*ibv.QueuePair
+	prefix uint64 // of its ids
+	size   int
+
 	posted, signalled, retired uint64 // the number of the last request that was
 }
 
-func (q *sendQueue) hasRoom() bool { return q.posted-q.retired < sendQueueDepth }
+func (q *sendQueue) init(qp *ibv.QueuePair, serial uint32, kind queueKind, size int) {
+	q.QueuePair, q.prefix, q.size = qp, uint64(serial)<<33|uint64(kind)<<32, size
+}
 
-// next numbers a request. It has enough of them signalled that a full queue is
-// always due a completion.
-func (q *sendQueue) next(flags ibv.SendFlags) (uint64, ibv.SendFlags) {
+func (q *sendQueue) room() int { return q.size - int(q.posted-q.retired) }
+
+// number gives w its id. It has enough requests signalled that a full queue is always due a completion.
+func (q *sendQueue) number(w *ibv.Work) {
 	q.posted++
-	if flags&ibv.Signalled != 0 || q.posted-q.signalled >= signalEvery {
+	if w.ID = q.prefix | uint64(uint32(q.posted)); w.Flags&ibv.Signalled != 0 || int(q.posted-q.signalled) >= q.size/4 {
 		q.signalled = q.posted
-		flags |= ibv.Signalled
+		w.Flags |= ibv.Signalled
 	}
-	return q.posted, flags
 }
 
-// A window hands out its places in turn, each to one request until that retires.
-type window struct {
-	holders []uint64
-	turn    int
-}
-
-func newWindow(places int) window { return window{holders: make([]uint64, places)} }
-
-func (w *window) hasRoom(q *sendQueue) bool { return q.hasRoom() && w.holders[w.turn] <= q.retired }
-
-// take gives the place whose turn it is to the next request of q, and returns
-// that request's flags. Two in each round are signalled, so a full window is
-// always due a completion.
-func (w *window) take(q *sendQueue) (flags ibv.SendFlags) {
-	w.holders[w.turn] = q.posted + 1
-	if w.turn++; w.turn == len(w.holders) {
-		w.turn = 0
-	}
-	if w.turn == 0 || w.turn == len(w.holders)/2 {
-		return ibv.Signalled
-	}
-	return 0
-}
+// retire takes the low bits of the number of the last request that has completed.
+func (q *sendQueue) retire(low uint32) { q.retired = q.posted - uint64(uint32(q.posted)-low) }

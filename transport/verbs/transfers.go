@@ -1,7 +1,9 @@
 package verbs
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"github.com/pinpool/pinpool/internal/ibv"
@@ -11,30 +13,24 @@ import (
 	"github.com/pinpool/pinpool/transport/internal/list"
 )
 
-const (
-	// Frames share the send queue with reads, so these two bound how long a
-	// frame can be held up.
-	readWindow  = 16
-	maxReadSize = 1 << 20
-)
+// A mover runs transfers, in the order in which they were started. Once one's data has completed it reads the
+// peer's flags, which are then newer than every byte that was read, and come back only when every byte
+// that was written is in the peer's memory. A fence would do the same, but hold up the data behind it.
+type mover struct {
+	sendQueue
+	window, maxSize, maxPieces int
 
-// reader runs transfers, in the order in which they were started. After one's data it reads the
-// peer's flagTable, fenced so that the flags are newer than every byte that was read, and every
-// byte that was written is in the peer's memory. One such read serves all whose data was posted before it.
-type reader struct {
-	unposted list.List[transfer] // those with data still to post
-	spares   spare.Stack[*transfer]
-	window   window
-	maxSize  int
+	// A transfer passes through these lists.
+	unposted, moving, checking list.List[transfer]
+	spares                     spare.Stack[*transfer]
 
-	peerFlags ibv.Remote
-	flags     []byte // where peerFlags lands
-	from, to  int    // the bytes of it that the next flag read has to cover; to is 0 if there are none
+	// Bytes are counted from the link's start. bytesAt has the count after each request, by its number.
+	bytes, signalledBytes, retiredBytes uint64
+	bytesAt                             [transferSends]uint64
 
-	// Transfers are numbered from 1. These are the last that was started, whose
-	// data is posted, that the latest flag read covers, and that is complete.
-	started, posted, covered, finished uint64
-	flagReadID                         uint64
+	chain    []ibv.Work
+	lines    []flagLine // that are being read for those in checking
+	linesEnd uint64     // the number of the last of those requests
 }
 
 // memory is a binding as a transfer sees it.
@@ -45,12 +41,13 @@ type memory interface {
 
 // transfer implements link.Transfer.
 type transfer struct {
-	node   list.Node[transfer] // in reader.unposted
-	link   *queueLink
-	number uint64
-	ticket link.Ticket
-	writes bool
-	left   int // bytes to post
+	node     list.Node[transfer] // in one of the mover's lists, until it has finished
+	link     *queueLink
+	last     uint64 // the number of its last request, once that is posted
+	finished bool
+	ticket   link.Ticket
+	writes   bool
+	left     int // bytes to post
 
 	ours, theirs scatter.Cursor
 	own          memory
@@ -79,29 +76,28 @@ func (l *queueLink) start(own memory, shape *scatter.Shape, c *link.Copy) (link.
 	if err != nil {
 		return nil, route, err
 	}
-	r := &l.reads
-	t, ok := r.spares.Take()
+	m := &l.transfers
+	t, ok := m.spares.Take()
 	if !ok {
 		t = new(transfer)
 	}
-	r.started++
 	*t = transfer{
-		node: list.Node[transfer]{Owner: t}, link: l, number: r.started, ticket: c.Ticket, writes: c.Write, left: c.End - c.Offset,
+		node: list.Node[transfer]{Owner: t}, link: l, ticket: c.Ticket, writes: c.Write, left: c.End - c.Offset,
 		ours: shape.Cursor(nil, c.Offset), theirs: c.Remote.Shape().Cursor(c.Extents, c.Offset), own: own, single: single, places: places,
 	}
-	r.unposted.Push(&t.node)
-	l.postReads()
+	m.unposted.Push(&t.node)
+	l.postTransfers()
 	return t, route, nil
 }
 
 func (t *transfer) Poll() (link.Progress, error) {
-	l := t.link
-	if t.number == l.reads.finished+1 { // the others cannot be first
+	l, m := t.link, &t.link.transfers
+	if t == m.oldest() { // the others cannot be first
 		l.progress()
 	}
 	switch {
-	case t.number <= l.reads.finished:
-		l.reads.spares.Put(t)
+	case t.finished:
+		m.spares.Put(t)
 		return link.Finished, nil
 	case l.err == nil:
 		return link.Waiting, nil
@@ -112,76 +108,123 @@ func (t *transfer) Poll() (link.Progress, error) {
 	}
 }
 
-// Withdrawn may see a flag read that is later than the transfer's own, or still
-// landing. That is as good: the flag stays up until this side has answered.
-func (l *queueLink) Withdrawn(t link.Ticket) bool { return l.reads.flags[t/8]&(1<<(t%8)) != 0 }
+func (m *mover) oldest() *transfer {
+	return cmp.Or(m.checking.First(), m.moving.First(), m.unposted.First())
+}
 
-func (l *queueLink) postReads() {
-	r := &l.reads
-	for t := r.unposted.First(); t != nil && l.err == nil && r.window.hasRoom(&l.sq); t = r.unposted.First() {
-		local, remote := t.nextPiece(r.maxSize)
-		if id, flags := l.sq.next(r.window.take(&l.sq)); t.writes {
-			l.check(l.queue.Write(id, local, remote, flags))
-		} else {
-			l.check(l.queue.Read(id, local, remote, flags))
+// postTransfers finishes those whose flags have come, and posts in one chain whatever has room.
+func (l *queueLink) postTransfers() {
+	m := &l.transfers
+	if m.oldest() == nil || l.err != nil {
+		return
+	}
+	if len(m.lines) > 0 && m.retired >= m.linesEnd {
+		l.flags.landed(m.lines)
+		m.lines = m.lines[:0]
+		for t := range m.checking.All {
+			t.node.Unlink()
+			t.finished = true
 		}
+	}
+	if m.chain = m.addData(m.addFlagReads(m.chain[:0], &l.flags)); len(m.chain) > 0 {
+		l.check(m.Post(m.chain))
+	}
+}
+
+func (m *mover) add(chain []ibv.Work, w ibv.Work, size int) []ibv.Work {
+	// With a completion for each quarter of the window, the rest keeps the link busy while more is posted.
+	if m.bytes += uint64(size); m.bytes-m.signalledBytes >= uint64(m.window/4) {
+		w.Flags |= ibv.Signalled
+	}
+	if m.number(&w); w.Flags&ibv.Signalled != 0 {
+		m.signalledBytes = m.bytes
+	}
+	m.bytesAt[m.posted%transferSends] = m.bytes
+	return append(chain, w)
+}
+
+func (m *mover) retire(low uint32) {
+	if before := m.retired; uint32(before) != low {
+		m.sendQueue.retire(low)
+		m.retiredBytes = m.bytesAt[m.retired%transferSends]
+	}
+}
+
+// addFlagReads serves as many transfers whose data has completed as its lines cover, unless reads are under way.
+func (m *mover) addFlagReads(chain []ibv.Work, f *flags) []ibv.Work {
+	if len(m.lines) > 0 {
+		return chain
+	}
+	for t := m.moving.First(); t != nil && t.last <= m.retired; t = m.moving.First() {
+		if line := lineOf(t.ticket); !slices.Contains(m.lines, line) {
+			if len(m.lines) == min(maxFlagLines, m.room()) {
+				break
+			}
+			m.lines = append(m.lines, line)
+		}
+		t.node.Unlink()
+		m.checking.Push(&t.node)
+	}
+	for place, line := range m.lines {
+		w := f.read(line, place)
+		if place == len(m.lines)-1 {
+			w.Flags = ibv.Signalled
+		}
+		chain = m.add(chain, w, 0)
+		m.linesEnd = m.posted
+	}
+	return chain
+}
+
+// addData leaves a place for reading flags.
+func (m *mover) addData(chain []ibv.Work) []ibv.Work {
+	for t := m.unposted.First(); t != nil && m.room() > 1 && m.bytes-m.retiredBytes < uint64(m.window); t = m.unposted.First() {
+		w, size := t.nextWork(m.maxSize, m.maxPieces)
 		if t.left == 0 {
 			t.node.Unlink()
-			r.posted = t.number
-			r.needFlag(t.ticket)
+			m.moving.Push(&t.node)
+			if t.last = m.posted + 1; m.unposted.Empty() {
+				w.Flags = ibv.Signalled
+			}
 		}
+		chain = m.add(chain, w, size)
 	}
+	return chain
 }
 
-func (r *reader) needFlag(t link.Ticket) {
-	if i := int(t / 8); r.to == 0 {
-		r.from, r.to = i, i+1
-	} else {
-		r.from, r.to = min(r.from, i), max(r.to, i+1)
-	}
-}
-
-// nextPiece takes the longest run that has one key on each side.
-func (t *transfer) nextPiece(limit int) (local ibv.Local, remote ibv.Remote) {
-	size := min(t.left, limit, t.ours.Len, t.theirs.Len)
+// nextWork takes the longest run of the peer's memory that has one key, and that some pieces of ours cover.
+func (t *transfer) nextWork(limit, pieces int) (w ibv.Work, size int) {
+	limit = min(limit, t.left, t.theirs.Len)
 	if offset := t.theirs.Offset; t.places != nil {
 		place := t.places[t.theirs.Part]
-		remote = ibv.Remote{Addr: place.Addr + uint64(offset), Key: place.Key}
+		w.Remote = ibv.Remote{Addr: place.Addr + uint64(offset), Key: place.Key}
 	} else {
 		key, reach := t.single.key(offset)
-		remote, size = ibv.Remote{Addr: t.single.addr + uint64(offset), Key: key}, min(size, reach)
+		w.Remote, limit = ibv.Remote{Addr: t.single.addr + uint64(offset), Key: key}, min(limit, reach)
 	}
-	local = t.own.local(t.ours.Part, t.ours.Offset, size)
-	t.ours.Advance(int(local.Len))
-	t.theirs.Advance(int(local.Len))
-	t.left -= int(local.Len)
-	return local, remote
+	for ; size < limit && w.Count < pieces; w.Count++ {
+		local := t.own.local(t.ours.Part, t.ours.Offset, min(limit-size, t.ours.Len))
+		w.Local[w.Count], size = local, size+int(local.Len)
+		t.ours.Advance(int(local.Len))
+	}
+	t.theirs.Advance(size)
+	t.left -= size
+	if w.Op = ibv.Read; t.writes {
+		w.Op = ibv.Write
+	}
+	return w, size
 }
 
 // probe reads the peer's flags once, which shows that packets pass both ways.
 func (l *queueLink) probe(ctx context.Context) error {
-	id, flags := l.sq.next(ibv.Signalled)
-	l.check(l.queue.Read(id, l.local(l.reads.flags[:1]), l.reads.peerFlags, flags))
-	for l.progress(); l.err == nil && l.sq.retired < id; l.progress() {
+	m, w := &l.transfers, l.flags.read(0, 0)
+	w.Flags = ibv.Signalled
+	l.check(m.Post(m.add(nil, w, 0)))
+	for l.progress(); l.err == nil && m.retired < m.posted; l.progress() {
 		if ctx.Err() != nil {
-			return ctx.Err()
+			return errNoAnswer
 		}
 		time.Sleep(100 * time.Microsecond)
 	}
 	return l.err
-}
-
-// postFlagRead notes the end of the last flag read, and posts the next. Start
-// leaves this to Poll, so that a batch of messages pays for one fence.
-func (l *queueLink) postFlagRead() {
-	r := &l.reads
-	if r.finished == r.posted || l.sq.retired < r.flagReadID {
-		return
-	}
-	r.finished = r.covered
-	if r.covered < r.posted && l.err == nil && l.sq.hasRoom() {
-		id, flags := l.sq.next(ibv.Signalled | ibv.Fence)
-		l.check(l.queue.Read(id, l.local(r.flags[r.from:r.to]), ibv.Remote{Addr: r.peerFlags.Addr + uint64(r.from), Key: r.peerFlags.Key}, flags))
-		r.covered, r.flagReadID, r.to = r.posted, id, 0
-	}
 }

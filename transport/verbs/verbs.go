@@ -1,7 +1,7 @@
 // Package verbs connects processes over InfiniBand or RoCE.
 //
-// [Listen] and [Dial] take a host:port. The TCP connection sets up a reliable
-// queue pair, and then only serves to tell when the peer is gone. Small messages
+// [Listen] and [Dial] take a host:port. The TCP connection sets up reliable
+// queue pairs, and then only serves to tell when the peer is gone. Small messages
 // are copied through buffers that are registered once. The receiver fetches
 // large ones with RDMA reads, under keys that can only read, from the cache that
 // all connections on a device share. A peer gets a key that writes only for a
@@ -10,7 +10,8 @@
 // A [Config.Secret] authenticates the peer. RDMA traffic is not encrypted.
 //
 // The package loads libibverbs at run time. Without cgo, Listen and Dial return
-// an error that matches [errors.ErrUnsupported]. It has been run on soft-RoCE only.
+// an error that matches [errors.ErrUnsupported]. It has been run on soft-RoCE and on
+// simulated cards, and on no real one.
 package verbs
 
 import (
@@ -21,7 +22,6 @@ import (
 	"time"
 
 	"github.com/pinpool/pinpool/transport"
-	"github.com/pinpool/pinpool/transport/internal/engine"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
@@ -30,12 +30,12 @@ import (
 var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: time.Second, Count: 5}
 
 // Listen accepts connections on a TCP address. Unless that is a loopback
-// address, cfg needs a Secret, or Insecure.
+// address, config needs a Secret, or Insecure.
 //
 // If there is no device to use, the error matches one of package rdma's, such
 // as [rdma.ErrNoDevice].
-func Listen(address string, cfg Config) (*transport.Listener, error) {
-	cfg, err := cfg.checked()
+func Listen(address string, config Config) (*transport.Listener, error) {
+	cfg, err := config.checked()
 	if err != nil {
 		return nil, err
 	}
@@ -51,28 +51,30 @@ func Listen(address string, cfg Config) (*transport.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
+	cfg.keeper = &keeper{kept: map[*adapter]func() bool{}}
+	cfg.keeper.keep(a)
+	_ = a.release() // it stays open
 	sockets, err := (&net.ListenConfig{KeepAliveConfig: keepAlive}).Listen(context.Background(), "tcp", addr.String())
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("verbs: %w", err), a.release())
+		return nil, errors.Join(fmt.Errorf("verbs: %w", err), cfg.keeper.close())
 	}
-	return (*transport.Listener)(handshake.Listen(listener{sockets, a}, engine.Config(cfg.Config), cfg.setup)), nil
+	return (*transport.Listener)(handshake.Listen(listener{sockets, cfg.keeper}, cfg.common(), cfg.setup)), nil
 }
 
-// listener keeps its device open, and so its cache warm, between connections.
 type listener struct {
 	net.Listener
-	adapter *adapter
+	keeper *keeper
 }
 
-func (l listener) Close() error { return errors.Join(l.Listener.Close(), l.adapter.release()) }
+func (l listener) Close() error { return errors.Join(l.Listener.Close(), l.keeper.close()) }
 
 // Dial connects to a listener. ctx bounds only the connecting.
 //
 // If there is no device to use, the error matches one of package rdma's, such
 // as [rdma.ErrNoDevice]. If the secrets differ, or the listener cannot set up
 // its end, it matches [transport.ErrRejected].
-func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, error) {
-	cfg, err := cfg.checked()
+func Dial(ctx context.Context, address string, config Config) (*transport.Conn, error) {
+	cfg, err := config.checked()
 	if err != nil {
 		return nil, err
 	}
@@ -88,6 +90,6 @@ func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, err
 		}
 		return socket, nil
 	}
-	c, err := handshake.Dial(ctx, dial, engine.Config(cfg.Config), cfg.setup)
+	c, err := handshake.Dial(ctx, dial, cfg.common(), cfg.setup)
 	return (*transport.Conn)(c), err
 }

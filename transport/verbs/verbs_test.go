@@ -117,7 +117,7 @@ func TestSizesAcrossEveryThreshold(t *testing.T) {
 	defer func(old func() uint32) { firstPSN = old }(firstPSN)
 	firstPSN = func() uint32 { return mask24 - 20 }
 	from, to := pair(t, Config{MTU: 1024, QueueDepth: 5}, Config{QueueDepth: 4})
-	for _, limit := range []int{1, wantInline - headerSize, maxPayload, maxReadSize} {
+	for _, limit := range []int{1, maxInline - headerSize, maxPayload, sizesFor(rdma.Port{}).window / 4, 1 << 20} {
 		for size := limit - 1; size <= limit+1; size++ {
 			path := transport.PathEager
 			if size > maxPayload {
@@ -179,8 +179,8 @@ func TestConnectionsShareADeviceAndLeaveNothing(t *testing.T) {
 		adapters.Lock()
 		defer adapters.Unlock()
 		for _, a := range adapters.open {
-			// One for src, and for each end its flags, each receive buffer, and the chunks.
-			if got, want := a.device.Cache().Stats().Misses, 1+6+3+a.frames.Stats().Chunks; len(adapters.open) != 1 || got != uint64(want) {
+			// One for src, each receive buffer, and the chunks.
+			if got, want := a.device.Cache().Stats().Misses, 1+3+a.frames.Stats().Chunks+a.flags.Stats().Chunks; len(adapters.open) != 1 || got != uint64(want) {
 				t.Errorf("%d devices are open; one has made %d registrations, want %d", len(adapters.open), got, want)
 			}
 		}
@@ -239,15 +239,17 @@ func TestWithoutADevice(t *testing.T) {
 	wantError(t, err, want, "")
 }
 
+func shell(t *testing.T, script string) {
+	t.Helper()
+	if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+}
+
 func TestPortDown(t *testing.T) {
 	needGuest(t)
-	shell := func(script string) {
-		if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
-			t.Fatalf("%v: %s", err, out)
-		}
-	}
-	shell("ip link add down0 type dummy; rdma link add down0 type rxe netdev down0")
-	defer shell("rdma link delete down0; ip link delete down0")
+	shell(t, "ip link add down0 type dummy; rdma link add down0 type rxe netdev down0")
+	defer shell(t, "rdma link delete down0; ip link delete down0")
 	_, err := Listen(loopback, Config{DeviceName: "down0"})
 	wantError(t, err, rdma.ErrPortDown, "port 1 of down0 is DOWN")
 	from, to := pair(t, Config{}, Config{}) // the device that is down comes first, and is passed over

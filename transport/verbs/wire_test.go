@@ -56,47 +56,49 @@ func FuzzDescriptor(f *testing.F) {
 		whole := (*scatter.Shape)(nil).Cursor(nil, 0)
 		s := transfer{own: &binding{stride: stride, segments: make([]segment, maxSegments)}, single: d, left: length, ours: whole, theirs: whole}
 		for offset := 0; offset < length; offset = length - s.left {
-			to, from := s.nextPiece(maxReadSize)
-			last := offset + int(to.Len) - 1
+			const limit = 1 << 20
+			w, size := s.nextWork(limit, ibv.MaxPieces)
+			last := offset + size - 1
 			lastKey, _ := d.key(last)
-			if to.Len == 0 || to.Len > maxReadSize || last >= length || length-s.left != last+1 ||
-				to.Addr != uintptr(offset) || from != (ibv.Remote{Addr: d.addr + uint64(offset), Key: lastKey}) ||
-				offset/stride != last/stride || offset/d.stride != last/d.stride {
-				t.Fatalf("at %d of %d it reads %+v from %+v", offset, length, to, from)
+			if size == 0 || size > limit || last >= length || length-s.left != last+1 ||
+				w.Remote != (ibv.Remote{Addr: d.addr + uint64(offset), Key: lastKey}) || offset/d.stride != last/d.stride {
+				t.Fatalf("at %d of %d it posts %+v", offset, length, w)
+			}
+			for _, to := range w.Local[:w.Count] {
+				if to.Addr != uintptr(offset) || offset/stride != (offset+int(to.Len)-1)/stride {
+					t.Fatalf("at %d of %d it reads into %+v", offset, length, to)
+				}
+				offset += int(to.Len)
 			}
 		}
 	})
 }
 
-// If the device completes only the signalled requests, the queue must never stay full.
+// If the device completes only the signalled requests, the queue must never stay full, also where its numbers wrap.
 func TestFullQueueIsAlwaysDueACompletion(t *testing.T) {
-	for places := 2; places <= 2*sendQueueDepth; places++ {
-		var q sendQueue
-		w, signals := newWindow(places), 0
-		const requests = 3000
-		for i := range requests {
-			windowed := i%3 != 0
-			if !q.hasRoom() || windowed && !w.hasRoom(&q) {
-				q.retired = q.signalled
+	const requests, first = 3000, 1<<32 - 1000
+	for _, size := range []int{16, 32} {
+		q, signals, completed := sendQueue{size: size, posted: first, signalled: first, retired: first}, 0, uint32(first)
+		for range requests {
+			if q.room() == 1 {
+				q.retire(completed)
 			}
-			if !q.hasRoom() || windowed && !w.hasRoom(&q) {
-				t.Fatalf("with %d places it is stuck at %+v", places, q)
+			if q.room() <= 1 || q.room() > size {
+				t.Fatalf("it is stuck at %+v", q)
 			}
-			var flags ibv.SendFlags
-			if windowed {
-				flags = w.take(&q)
-			}
-			if _, flags = q.next(flags); flags == ibv.Signalled {
+			var w ibv.Work
+			if q.number(&w); w.Flags == ibv.Signalled {
+				_, _, completed = parseSendID(w.ID)
 				signals++
 			}
 		}
-		if places >= defaultDepth/2 && signals > requests/4 {
-			t.Errorf("with %d places, %d of %d requests are signalled", places, signals, requests)
+		if signals > requests/4 {
+			t.Errorf("with %d places, %d of %d requests are signalled", size, signals, requests)
 		}
 	}
 }
 
-var sampleEndpoint = endpoint{QPN: 17, MaxMessage: 1 << 30, MTU: 1024, Depth: 16, MaxReads: 1, Fabric: roceV2IPv4}
+var sampleEndpoint = endpoint{QPNs: [queueKinds]uint32{17, 18}, MaxMessage: 1 << 30, MTU: 1024, Depth: 16, MaxReads: 1, Fabric: roceV2IPv4}
 
 func FuzzEndpoint(f *testing.F) {
 	f.Add(sampleEndpoint.encode())
@@ -106,7 +108,7 @@ func FuzzEndpoint(f *testing.F) {
 			wantError(t, err, link.ErrProtocol, "")
 			return
 		}
-		r, err := routeBetween(sampleEndpoint, e)
+		r, err := routeBetween(sampleEndpoint, e, 0)
 		if !bytes.Equal(e.encode(), b) || err == nil && (!validMTU(r.MTU) || r.MaxReads < 1) {
 			t.Errorf("%x gives %+v and the route %+v", b, e, r)
 		}

@@ -130,6 +130,11 @@ func (c *counted) CloseIPC(p cudrv.Ptr) error {
 	return c.do("CloseIPC", func() error { return c.ctx.CloseIPC(p) })
 }
 
+func (c *counted) SyncCopies(p cudrv.Ptr) error {
+	_, err := get(c.Counter, "SyncCopies", func() (struct{}, error) { return struct{}{}, c.ctx.SyncCopies(p) })
+	return err
+}
+
 func (c *counted) ExportDMABuf(p cudrv.Ptr, size int) (int, error) {
 	return get(c.Counter, "ExportDMABuf", func() (int, error) { return c.ctx.ExportDMABuf(p, size) })
 }

@@ -202,6 +202,8 @@ func (c *context) CloseIPC(p cudrv.Ptr) error {
 	return c.unmap(b)
 }
 
+func (c *context) SyncCopies(cudrv.Ptr) error { return nil }
+
 func (c *context) ExportDMABuf(cudrv.Ptr, int) (int, error) { return -1, cudrv.NotSupported }
 
 type pin struct {

@@ -55,6 +55,7 @@ CUresult cuMemHostUnregister(void *p) { return LOG("%lx", X(p)); }
 CUresult cuIpcGetMemHandle(CUipcMemHandle *h, CUdeviceptr p) { return h->reserved[63] = 7, LOG("%llx", p); }
 CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *p, CUipcMemHandle h, unsigned flags) { return *p = 0xb0, LOG("%x %x", h.reserved[63], flags); }
 CUresult cuIpcCloseMemHandle(CUdeviceptr p) { return LOG("%llx", p); }
+CUresult cuPointerSetAttribute(const void *v, CUpointer_attribute a, CUdeviceptr p) { return LOG("%x %x %llx", *(unsigned *)v, a, p); }
 CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr p, size_t n, CUmemRangeHandleType t, unsigned long long flags) {
   return *(int *)fd = 9, LOG("%llx %zx %x", p, n, t);
 }
