@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net"
@@ -17,8 +16,6 @@ import (
 	"github.com/pinpool/pinpool/internal/bench"
 	"github.com/pinpool/pinpool/internal/bench/chart"
 )
-
-const secretVariable = "PINPOOL_SECRET"
 
 type sendFlags struct {
 	pairFlags
@@ -73,7 +70,7 @@ both ends need the same secret, from --secret-file or $` + secretVariable + `.`,
 	set.StringVar(&f.device, "device", "", "the verbs device (default: chosen by address)")
 	set.StringVar(&f.listen, "listen", "", "wait at `HOST:PORT` for the other end")
 	set.StringVar(&f.connect, "connect", "", "run against the end that listens at `HOST:PORT`")
-	set.StringVar(&f.secretFile, "secret-file", "", "read the shared secret from `FILE`")
+	set.StringVar(&f.secretFile, "secret-file", "", secretFileUsage)
 	set.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback without a secret")
 	return cmd
 }
@@ -126,7 +123,7 @@ func (f *sendFlags) parse(touchGiven bool) (link bench.Link, plan bench.Plan, er
 		return link, plan, err
 	}
 	link.Addr = f.listen + f.connect
-	if link.Secret, err = f.secret(); err != nil {
+	if link.Secret, err = readSecret(f.secretFile); err != nil {
 		return link, plan, err
 	}
 	return link, plan, f.checkPlot()
@@ -164,17 +161,6 @@ func (f *sendFlags) findRole(transport bench.Transport) error {
 		f.listen = net.JoinHostPort("", strconv.Itoa(job.Port))
 	}
 	return err
-}
-
-func (f *sendFlags) secret() ([]byte, error) {
-	if f.secretFile == "" {
-		return bytes.TrimSpace([]byte(os.Getenv(secretVariable))), nil
-	}
-	secret, err := os.ReadFile(f.secretFile)
-	if secret = bytes.TrimSpace(secret); err == nil && len(secret) == 0 {
-		err = fmt.Errorf("%s holds no secret", f.secretFile)
-	}
-	return secret, err
 }
 
 // checkPlot finds the likely mistakes before the run, not after it.

@@ -26,7 +26,7 @@ func TestConformanceOnEachCard(t *testing.T) {
 	for i, profile := range standin.Profiles {
 		t.Run(profile.Name, func(t *testing.T) {
 			if testing.Short() {
-				t.Skip("it takes half a minute")
+				t.Skip("it takes ten seconds")
 			}
 			if standin.Rerun(t, standin.Card{Name: "a", Profile: profile, Gbps: []int{400, 100}[i%2]}) == nil {
 				return
@@ -35,6 +35,7 @@ func TestConformanceOnEachCard(t *testing.T) {
 			t.Run("plain", subject.Conform)
 			t.Run("push", pushing.Windows)
 			if profile == standin.MLX5 {
+				subject.Unpinned = true
 				t.Run("faults", subject.Faults)
 			}
 		})

@@ -325,6 +325,9 @@ var truncateWhileSending = NewClient("truncate while sending", func(a *Actor, c 
 })
 
 func senderTruncates(f *Fixture) {
+	if f.Transport.Unpinned {
+		f.Skip("it needs pages that are really pinned")
+	}
 	const size = 4 << 20
 	rounds := scaled(10)
 	child, c := f.Connect(truncateWhileSending, Script{Kind: ShmReadOnly, Size: size, Seed: rounds})

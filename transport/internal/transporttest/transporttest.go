@@ -35,6 +35,8 @@ type Transport struct {
 	Push bool
 	// SameMachine says that Conn.Peer knows the peer's process and user.
 	SameMachine bool
+	// Unpinned says that its card is a stand-in, which loses registered pages that leave their file.
+	Unpinned bool
 }
 
 var transports = map[string]*Transport{}

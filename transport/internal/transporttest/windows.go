@@ -327,10 +327,10 @@ func windowsAllocateNothing(f *Fixture) {
 		f.Must(err)
 		w.Revoke()
 	}
-	for range 40 { // the owner makes some windows before it looks for those that have come back
+	for range 100 { // the owner makes some windows before it looks for those that have come back
 		round()
 	}
-	if allocs := testing.AllocsPerRun(scaled(100), round); allocs > 0 && f.Transport.Path(Pool) != transport.PathPipelined { // asking the kernel about a mapping allocates
+	if allocs := testing.AllocsPerRun(100, round); allocs > 0 && f.Transport.Path(Pool) != transport.PathPipelined { // asking the kernel about a mapping allocates
 		f.Errorf("%v allocations for each window", allocs)
 	}
 }

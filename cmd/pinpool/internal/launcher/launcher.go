@@ -49,13 +49,20 @@ type convention struct {
 var conventions = []convention{
 	{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"},
 	{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
-	{"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "PMI_KVSNAME"},
+	{"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", pmiJob},
 	// A batch script has a rank too, but only srun sets the size of a step.
 	{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", "SLURM_STEP_ID"},
 }
 
 // Detect returns the job that this process is part of, or [ErrNone].
-func Detect() (Job, error) { return detect(os.Getenv) }
+func Detect() (Job, error) {
+	return detect(func(name string) string {
+		if name == pmiJob {
+			return jobOfPMI()
+		}
+		return os.Getenv(name)
+	})
+}
 
 func detect(getenv func(string) string) (Job, error) {
 	for _, c := range conventions {

@@ -53,6 +53,7 @@ type Report struct {
 	GPU      GPUs            `json:"gpu"`
 	Nodes    []Node          `json:"nodes"`
 	CPUs     string          `json:"allowed_cpus"`
+	Link     *LinkTrial      `json:"link,omitempty"`
 	Findings report.Findings `json:"findings"`
 }
 
@@ -85,6 +86,9 @@ func (r *Report) Print(page *report.Page) {
 	printNodes(page, r.Nodes)
 	if r.CPUs != "" {
 		page.Prose("This process may run on CPUs " + r.CPUs + ".")
+	}
+	if r.Link != nil {
+		r.Link.print(page)
 	}
 	page.Findings(r.Findings, "Nothing is wrong here.")
 }
