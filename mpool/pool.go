@@ -85,6 +85,7 @@ func (p *Pool) AllocWait(ctx context.Context, size int) (Buffer, error) {
 }
 
 // Trim gives every chunk that has no buffer in use back to the system, and returns their total size.
+// It keeps the chunks of [Pool.Prefill].
 func (p *Pool) Trim() (released int64, err error) { return p.allocator.Trim() }
 
 // Stats returns the pool's current figures, also after Close.
@@ -118,10 +119,11 @@ type Stats struct {
 	InUseBytes    int64 // their size, after rounding
 	DeferredFrees int   // those of them that are freed, but wait for a CUDA stream's work
 
-	Chunks        int
-	ReservedBytes int64 // their size
-	HugePageBytes int64 // the part of it that is in reserved huge pages
-	MaxBytes      int64 // the limit in effect
+	Chunks         int
+	ReservedBytes  int64 // their size
+	HugePageBytes  int64 // the part of it that is in reserved huge pages
+	PrefilledBytes int64 // the part of it that Prefill has prepared, and Trim keeps
+	MaxBytes       int64 // the limit in effect
 
 	Allocs      uint64 // allocations that succeeded
 	Failures    uint64 // allocations that returned an error
@@ -129,6 +131,6 @@ type Stats struct {
 	DoubleFrees uint64 // frees of a buffer that was already freed; each is a bug in the caller
 
 	// Fallback says why a chunk lacks something that was asked for, such as huge pages or its NUMA node, and
-	// what to do about it. It is nil if no chunk does.
+	// what to do about it. It also tells of prefilled chunks that had to make room. Otherwise it is nil.
 	Fallback error
 }

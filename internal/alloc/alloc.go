@@ -7,7 +7,7 @@
 // share a span, called a slab, that belongs to one shard; there is a shard for each processor, so that goroutines
 // rarely meet on a lock.
 //
-// Lock order: Allocator.growing, deferred.mu, shard.mu, heap.mu.
+// Lock order: Allocator.prefillTurn, Allocator.growing, deferred.mu, shard.mu, heap.mu.
 package alloc
 
 import (
@@ -17,14 +17,12 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/pinpool/pinpool/rcache"
 )
 
 // An Allocator hands out blocks of chunks that each carry a value of type T. It is safe for concurrent use.
 type Allocator[T any] struct {
 	cfg     Config
-	source  Source[T]
+	source  func(ctx context.Context, size int) (Chunk[T], error)
 	shards  []shard[T] // a power of two of them
 	classes []uint8    // of the small sizes, in steps of MinAlignment, once they are aligned
 
@@ -33,14 +31,18 @@ type Allocator[T any] struct {
 	closed  atomic.Bool
 	waiters atomic.Int32
 
-	turn chan struct{} // held by the first waiter
-	wake chan struct{} // tells it that a block came back
-	done chan struct{} // closed by Close
+	turn chan struct{}   // held by the first waiter
+	wake chan struct{}   // tells it that a block came back
+	life context.Context // ended by Close
+	end  context.CancelFunc
 	_    cacheLinePad
 
 	growing    sync.Mutex // held while chunks come and go, so that concurrent misses take turns
 	releaseErr error      // the first failed release that no caller has seen; guarded by growing
 	lastChunk  int        // the size of the newest chunk, or 0 after a refusal; guarded by growing
+
+	prefillTurn chan struct{} // held by the Prefill that runs
+	prefilling  *prefill[T]   // guarded by growing
 
 	heap     heap[T]
 	deferred deferred[T]
@@ -50,19 +52,28 @@ type Allocator[T any] struct {
 
 // New returns an empty Allocator, which asks source for a chunk when it first needs one.
 func New[T any](source Source[T], cfg Config) (*Allocator[T], error) {
+	return newAllocator(func(_ context.Context, size int) (Chunk[T], error) { return source(size) }, cfg)
+}
+
+// newAllocator is New for a source that can be stopped in the middle of a chunk.
+func newAllocator[T any](source func(context.Context, int) (Chunk[T], error), cfg Config) (*Allocator[T], error) {
 	cfg, err := cfg.withDefaults()
 	if err != nil {
 		return nil, err
 	}
-	return &Allocator[T]{
+	a := &Allocator[T]{
 		cfg:     cfg,
 		source:  source,
 		shards:  make([]shard[T], shardCount()),
 		classes: classTable(cfg.Alignment),
 		turn:    make(chan struct{}, 1),
 		wake:    make(chan struct{}, 1),
-		done:    make(chan struct{}),
-	}, nil
+
+		prefillTurn: make(chan struct{}, 1),
+	}
+	a.life, a.end = context.WithCancel(context.Background())
+	a.heap.settled.L = &a.heap.mu
+	return a, nil
 }
 
 // Alloc returns a block of size bytes. It does not wait for other blocks or for fences.
@@ -150,7 +161,7 @@ func (a *Allocator[T]) allocWait(ctx context.Context, size int) (Block[T], error
 		defer func() { <-a.turn }()
 	case <-ctx.Done():
 		return Block[T]{}, ctx.Err()
-	case <-a.done:
+	case <-a.life.Done():
 		return Block[T]{}, ErrClosed
 	}
 	for delay := minFencePoll; ; delay = min(2*delay, maxFencePoll) {
@@ -164,7 +175,7 @@ func (a *Allocator[T]) allocWait(ctx context.Context, size int) (Block[T], error
 		select {
 		case <-a.wake:
 		case <-poll:
-		case <-a.done:
+		case <-a.life.Done():
 		case <-ctx.Done():
 			return Block[T]{}, ctx.Err()
 		}
@@ -177,21 +188,24 @@ func worthWaiting(err error) bool {
 		return false
 	}
 	full, ok := errors.AsType[*exhaustedError](err)
-	return ok && full.reserved > 0 && !errors.Is(full.cause, errNeverFits) &&
-		!errors.Is(full.cause, rcache.ErrTooLarge) // no such chunk can be registered
+	return ok && full.reserved > 0 && !full.hopeless()
 }
 
 func (a *Allocator[T]) wakeWaiter() {
-	if a.waiters.Load() == 0 {
-		return
+	if a.waiters.Load() != 0 {
+		signal(a.wake)
 	}
+}
+
+// signal leaves a token in c, unless one is there.
+func signal(c chan<- struct{}) {
 	select {
-	case a.wake <- struct{}{}:
+	case c <- struct{}{}:
 	default:
 	}
 }
 
-// Trim releases every chunk that has no block in use, and returns their total size.
+// Trim releases every chunk that has no block in use and is not prefilled, and returns their total size.
 func (a *Allocator[T]) Trim() (int64, error) {
 	if a.closed.Load() {
 		return 0, ErrClosed
@@ -209,13 +223,17 @@ func (a *Allocator[T]) trim() (int64, error) {
 	return released, err
 }
 
-// Close waits for the fences of deferred frees and releases the chunks. A chunk with blocks in use stays until
-// the last of them is freed, and Close then returns an error that matches ErrInUse.
+// Close stops Prefill, waits for the fences of deferred frees and releases the chunks. A chunk with blocks in use
+// stays until the last of them is freed, and Close then returns an error that matches ErrInUse.
 func (a *Allocator[T]) Close() error {
 	if a.closed.Swap(true) {
 		return nil
 	}
-	close(a.done)
+	a.end()
+	a.growing.Lock()
+	a.heap.awaitPending(0)
+	a.heap.stopKeeping(a.heap.review())
+	a.growing.Unlock()
 	a.awaitFences()
 	for i := range a.shards {
 		a.shards[i].close(&a.heap)

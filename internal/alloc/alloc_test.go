@@ -89,7 +89,7 @@ func TestOtherErrorsOfTheSourceKeepIdleChunks(t *testing.T) {
 	a := newFake(t, &fakeSource{}, Config{})
 	mustAlloc(t, a, 64).Free()
 	broken := errors.New("broken")
-	a.source = func(int) (Chunk[uintptr], error) { return Chunk[uintptr]{}, broken }
+	a.source = func(context.Context, int) (Chunk[uintptr], error) { return Chunk[uintptr]{}, broken }
 	if _, err := a.AllocWait(t.Context(), 8<<20); !errors.Is(err, broken) || a.Stats().Chunks != 1 {
 		t.Errorf("got %v and %+v", err, a.Stats())
 	}

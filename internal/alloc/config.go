@@ -28,8 +28,9 @@ type Config struct {
 	FirstChunk int // the size that default chunks grow from
 	MaxChunk   int // the largest chunk that is made unless a block needs more
 
-	limitedBy error      // what has lowered the default MaxBytes, if anything
-	ample     func() int // if set, the size beyond which a chunk would now get worse pages
+	limitedBy error                  // what has lowered the default MaxBytes, if anything
+	ample     func() int             // if set, the size beyond which a chunk would now get worse pages
+	fits      func(size int64) error // if set, says why so much more cannot be had now
 }
 
 // withDefaults leaves the least size of a chunk in ChunkSize, and the size that they grow to in MaxChunk.

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 
 	"github.com/pinpool/pinpool/internal/errkind"
+	"github.com/pinpool/pinpool/rcache"
 )
 
 // The errors of every pool. Package mpool documents them.
@@ -36,6 +37,11 @@ func (e *exhaustedError) Error() string {
 		return fmt.Sprintf("%s: %v", figures, e.cause)
 	}
 	return fmt.Sprintf("%s of the %d allowed; free buffers, use AllocWait or raise MaxBytes", figures, e.limit)
+}
+
+// hopeless reports whether the source makes no such chunk, or cannot register one, whatever is freed.
+func (e *exhaustedError) hopeless() bool {
+	return errors.Is(e.cause, errNeverFits) || errors.Is(e.cause, rcache.ErrTooLarge)
 }
 
 func (e *exhaustedError) Is(target error) bool { return target == ErrExhausted }

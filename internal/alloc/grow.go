@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 )
@@ -19,11 +20,22 @@ type Chunk[T any] struct {
 	// Release gives the memory back. It is called once, when no block of the chunk is in use, so it is the
 	// place to tell others that the chunk is going.
 	Release func() error
+
+	tenure
+	first      *span[T]
+	unregister func() // from PrefillConfig.Register
+}
+
+func (c *Chunk[T]) release() error {
+	if c.unregister != nil {
+		c.unregister()
+	}
+	return c.Release()
 }
 
 // A Source makes a chunk of size bytes, a multiple of 4 KiB. It wraps in [Full] the errors that releasing other
-// chunks may cure. An Allocator makes one call at a time, to its Source or to a Release, on the goroutine of any
-// of its callers; those calls must not use the Allocator, except for Stats.
+// chunks may cure. Except during Prefill, an Allocator makes one call at a time, to its Source or to a Release, on
+// the goroutine of any of its callers. Those calls must not use the Allocator, except for Stats.
 type Source[T any] func(size int) (Chunk[T], error)
 
 // A request is an allocation that needs a span.
@@ -97,14 +109,39 @@ func (a *Allocator[T]) reclaim() {
 }
 
 func (a *Allocator[T]) takeOrGrow(size int, large bool) (*span[T], error) {
-	if sp := a.heap.take(size, large); sp != nil {
-		return sp, nil
+	for sacrificed := false; ; {
+		pending := a.heap.pendingChunks()
+		if sp := a.heap.take(size, large); sp != nil {
+			return sp, nil
+		}
+		c, err := a.newChunk(size)
+		if err == nil {
+			if p := a.prefilling; p != nil {
+				p.found = append(p.found, c)
+			}
+			return a.heap.add(c, size, large), nil
+		}
+		full, ok := errors.AsType[*exhaustedError](err)
+		switch {
+		case !ok || full.hopeless():
+			return nil, err
+		case pending > 0: // Prefill has the room, and is making of it what the caller needs.
+			a.heap.awaitPending(pending - 1)
+		case sacrificed || !a.heap.sacrifice(size, a.lack(size)):
+			return nil, err
+		default:
+			sacrificed = true
+			a.releaseIdle()
+		}
 	}
-	c, err := a.newChunk(size)
-	if err != nil {
-		return nil, err
+}
+
+// lack returns how much must be released before a chunk of size bytes is worth another try.
+func (a *Allocator[T]) lack(size int) int {
+	if room := a.room(); room < size {
+		return size - room
 	}
-	return a.heap.add(c, size, large), nil
+	return size // The source has refused, and does not say by how much.
 }
 
 // newChunk gets a chunk of at least need bytes. When the limit or the source is in the way, it first releases
@@ -117,10 +154,10 @@ func (a *Allocator[T]) newChunk(need int) (*Chunk[T], error) {
 	}
 	var cause error
 	for size >= need {
-		c, err := a.source(size)
+		c, err := a.makeChunk(context.Background(), size)
 		if err == nil {
-			c.Size, a.lastChunk = size, size
-			return a.checked(&c)
+			a.lastChunk = size
+			return c, nil
 		}
 		if _, full := errors.AsType[*fullError](err); !full {
 			return nil, err
@@ -165,24 +202,26 @@ func (a *Allocator[T]) half(size int) int {
 	return cmp.Or(size/2&^(a.cfg.Granule-1), size/2&^(a.cfg.grain()-1))
 }
 
-func (a *Allocator[T]) checked(c *Chunk[T]) (*Chunk[T], error) {
+func (a *Allocator[T]) makeChunk(ctx context.Context, size int) (*Chunk[T], error) {
+	c, err := a.source(ctx, size)
+	if err != nil {
+		return nil, err
+	}
 	if c.Addr%uintptr(a.cfg.Alignment) != 0 {
 		err := fmt.Errorf("mpool: got memory at %#x, which is not aligned to %d; lower Alignment", c.Addr, a.cfg.Alignment)
 		return nil, errors.Join(err, c.Release())
 	}
-	return c, nil
+	c.Size = size
+	return &c, nil
 }
 
-func (a *Allocator[T]) room() int {
-	_, reserved := a.heap.size()
-	return a.cfg.capacity() - int(reserved)
-}
+func (a *Allocator[T]) room() int { return a.cfg.capacity() - int(a.heap.committed()) }
 
-// releaseIdle releases the wholly free chunks and returns their size. The caller holds a.growing.
+// releaseIdle releases the wholly free chunks that are not kept, and returns their size. The caller holds a.growing.
 func (a *Allocator[T]) releaseIdle() (released int64) {
 	for _, c := range a.heap.removeIdle() {
 		released += int64(c.Size)
-		a.releaseErr = cmp.Or(a.releaseErr, c.Release())
+		a.releaseErr = cmp.Or(a.releaseErr, c.release())
 	}
 	return released
 }

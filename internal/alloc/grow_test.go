@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -77,7 +78,7 @@ func TestFullSourceIsNotAskedForLargeChunksAgain(t *testing.T) {
 	if fill(t, a, 1<<20); source.held != source.capacity {
 		t.Errorf("%d of %d bytes were taken", source.held, source.capacity)
 	}
-	a.source = func(size int) (Chunk[uintptr], error) {
+	a.source = func(_ context.Context, size int) (Chunk[uintptr], error) {
 		if size > DefaultChunkSize {
 			t.Errorf("asked for %d bytes", size)
 		}

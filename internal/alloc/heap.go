@@ -32,6 +32,11 @@ type heap[T any] struct {
 	spare    *span[T]   // unused records, linked by next
 	filled   [(allClasses + 63) / 64]uint64
 	bins     [allClasses]*span[T]
+
+	pending    int       // chunks that Prefill works on
+	promised   int64     // the size of those that it has yet to add
+	settled    sync.Cond // pending has fallen
+	sacrificed error     // tells of the kept chunks that last had to go
 }
 
 // take returns a span of exactly size bytes, or nil. If it is for a large block, it is counted as in use.
@@ -50,11 +55,17 @@ func (h *heap[T]) take(size int, large bool) *span[T] {
 func (h *heap[T]) add(c *Chunk[T], size int, large bool) *span[T] {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	sp := h.newSpan(c, 0, c.Size)
-	sp.index, h.chunks = len(h.chunks), append(h.chunks, sp)
-	h.reserved += int64(c.Size)
+	sp := h.insert(c)
 	h.cut(sp, size, large)
 	return sp
+}
+
+// insert adds a chunk as one span, which is taken.
+func (h *heap[T]) insert(c *Chunk[T]) *span[T] {
+	c.first = h.newSpan(c, 0, c.Size)
+	c.first.index, h.chunks = len(h.chunks), append(h.chunks, c.first)
+	h.reserved += int64(c.Size)
+	return c.first
 }
 
 // find returns a free span of at least size bytes. Only the bin of size itself can hold spans that are too
@@ -119,7 +130,13 @@ func (h *heap[T]) coalesce(sp *span[T]) {
 		sp = left
 	}
 	h.bin(sp)
-	if sp.left == nil && sp.right == nil && !sp.emptied {
+	h.noteIfIdle(sp)
+}
+
+func (sp *span[T]) wholeAndFree() bool { return sp.free && sp.left == nil && sp.right == nil }
+
+func (h *heap[T]) noteIfIdle(sp *span[T]) {
+	if sp.wholeAndFree() && !sp.emptied {
 		sp.emptied, h.emptied = true, append(h.emptied, sp)
 	}
 }
@@ -134,14 +151,15 @@ func (h *heap[T]) absorbRight(sp *span[T]) {
 	h.recycle(right)
 }
 
-// removeIdle takes out the chunks that are wholly free.
+// removeIdle takes out the chunks that are wholly free, unless Prefill has a claim on them.
 func (h *heap[T]) removeIdle() (idle []*Chunk[T]) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, first := range h.emptied {
-		if first.emptied = false; !first.free || first.right != nil {
+		if first.emptied = false; !first.wholeAndFree() || first.chunk.kept || first.chunk.borrowed {
 			continue
 		}
+		first.chunk.removed = true
 		idle = append(idle, first.chunk)
 		last := h.chunks[len(h.chunks)-1]
 		h.chunks[first.index], last.index = last, first.index
@@ -158,6 +176,13 @@ func (h *heap[T]) size() (chunks int, bytes int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return len(h.chunks), h.reserved
+}
+
+// committed is the size of all chunks, and of those that are promised.
+func (h *heap[T]) committed() int64 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.reserved + h.promised
 }
 
 func (h *heap[T]) bin(sp *span[T]) {

@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -34,11 +35,15 @@ func NewHost[T any](cfg Config, host HostConfig, attach Attach[T]) (*Allocator[T
 	cfg.Granule = os.Getpagesize()
 	if host.HugePages {
 		cfg.Granule, cfg.ample = hugePageSize, hugeRoom
+	} else {
+		cfg.fits = fitsCgroups
 	}
 	if cfg.MaxBytes == 0 {
 		cfg.MaxBytes, cfg.limitedBy = defaultMaxBytes(host.HugePages)
 	}
-	return New(func(size int) (Chunk[T], error) { return newHostChunk(host, size, attach) }, cfg)
+	return newAllocator(func(ctx context.Context, size int) (Chunk[T], error) {
+		return newHostChunk(ctx, host, size, attach)
+	}, cfg)
 }
 
 // checkPlacement tries p on one page, so that a node that does not exist is an error of the configuration.
@@ -61,8 +66,8 @@ func bindDenied(err error) bool {
 	return errors.Is(err, os.ErrPermission) || errors.Is(err, errors.ErrUnsupported)
 }
 
-func newHostChunk[T any](cfg HostConfig, size int, attach Attach[T]) (Chunk[T], error) {
-	m, err := newMemfd(cfg, size)
+func newHostChunk[T any](ctx context.Context, cfg HostConfig, size int, attach Attach[T]) (Chunk[T], error) {
+	m, err := newMemfd(ctx, cfg, size)
 	if err != nil {
 		return Chunk[T]{}, err
 	}

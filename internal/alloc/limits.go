@@ -42,13 +42,26 @@ var (
 	errNeverFits = fmt.Errorf("%w, whatever is freed", errNoRoom)
 )
 
+// fitsCgroups returns an error if size more bytes do not fit under the memory limits now.
+func fitsCgroups(size int64) error {
+	limits, _ := cgroup.Read(cgroup.Self, cgroup.Memory) // each chunk looks again
+	for _, l := range limits {
+		if size > l.Room()-margin(l) {
+			return limitError(l)
+		}
+	}
+	return nil
+}
+
+// So many threads can each take a step after the same look at a limit, and together stay within room and margin.
+const (
+	maxFillers = 64
+	minStep    = 64 << 10 // whole pages of any size
+)
+
 // inSteps calls fill for one piece of memory after another, for as long as all the rest fits under the memory limits.
-// Other pools and processes of the cgroup may be doing the same, so a piece is a small share of the room.
+// Other threads, pools and processes of the cgroup may be doing the same, so a piece is a small share of the room.
 func inSteps(memory []byte, fill func(piece []byte, offset int) error) error {
-	const (
-		share   = 64
-		minStep = 256 << 10 // whole pages of any size
-	)
 	group, err := cgroup.Find(cgroup.Self, cgroup.Memory)
 	if err != nil {
 		return err
@@ -68,7 +81,7 @@ func inSteps(memory []byte, fill func(piece []byte, offset int) error) error {
 			if rest > room {
 				return fmt.Errorf("%w: %w", errNoRoom, limitError(l))
 			}
-			step = min(step, roundUp(int(room/share)+1, minStep))
+			step = min(step, roundUp(int(room/maxFillers)+1, minStep))
 		}
 		if err := fill(memory[done:done+step], done); err != nil {
 			return err

@@ -1,9 +1,11 @@
 package alloc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -25,16 +27,16 @@ type memfd struct {
 }
 
 // newMemfd makes a memfd of at least size bytes, from ordinary pages if huge ones cannot be had.
-func newMemfd(cfg HostConfig, size int) (*memfd, error) {
+func newMemfd(ctx context.Context, cfg HostConfig, size int) (*memfd, error) {
 	var fallback error
 	if cfg.HugePages {
-		m, err := openMemfd(cfg, size, true)
-		if err == nil {
-			return m, nil
+		m, err := openMemfd(ctx, cfg, size, true)
+		if err == nil || ctx.Err() != nil {
+			return m, err
 		}
 		fallback = hugeFallback(size, err)
 	}
-	m, err := openMemfd(cfg, roundUp(size, os.Getpagesize()), false)
+	m, err := openMemfd(ctx, cfg, roundUp(size, os.Getpagesize()), false)
 	if err != nil {
 		return nil, explain(err)
 	}
@@ -59,7 +61,7 @@ func explain(err error) error {
 	return fmt.Errorf("mpool: making a chunk: %w", err)
 }
 
-func openMemfd(cfg HostConfig, size int, huge bool) (*memfd, error) {
+func openMemfd(ctx context.Context, cfg HostConfig, size int, huge bool) (*memfd, error) {
 	flags := unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
 	if huge {
 		if size%hugePageSize != 0 {
@@ -72,13 +74,13 @@ func openMemfd(cfg HostConfig, size int, huge bool) (*memfd, error) {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
 	m := &memfd{fd: fd, huge: huge, withdraw: mapfile.Announce(fd)}
-	if err := m.setUp(cfg, size); err != nil {
+	if err := m.setUp(ctx, cfg, size); err != nil {
 		return nil, errors.Join(err, m.close())
 	}
 	return m, nil
 }
 
-func (m *memfd) setUp(cfg HostConfig, size int) (err error) {
+func (m *memfd) setUp(ctx context.Context, cfg HostConfig, size int) (err error) {
 	if err := unix.Ftruncate(m.fd, int64(size)); err != nil {
 		return os.NewSyscallError("ftruncate", err)
 	}
@@ -93,18 +95,36 @@ func (m *memfd) setUp(cfg HostConfig, size int) (err error) {
 	} else if err != nil {
 		return err
 	}
-	if err := m.populate(); err != nil {
+	if err := m.populate(ctx, cfg.HugePages); err != nil {
 		return err
 	}
 	return m.seal(cfg.AllowPush)
 }
 
 // populate allocates every page now, so that a lack of memory is an error here and never a SIGBUS later.
-func (m *memfd) populate() (err error) {
+func (m *memfd) populate(ctx context.Context, wantHuge bool) (err error) {
+	// Filling holds the process's mmap_lock for reading. An mmap in another thread waits for that, and all other
+	// fillers wait behind it, so the pieces are short.
+	length := 256 << 10
 	if m.huge {
-		err = m.fill(m.memory, 0)
+		length = hugePageSize
+	}
+	inPieces := func(step []byte, offset int) error {
+		for piece := range slices.Chunk(step, length) {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			if err := m.fill(piece, offset, wantHuge); err != nil {
+				return err
+			}
+			offset += len(piece)
+		}
+		return nil
+	}
+	if m.huge {
+		err = inPieces(m.memory, 0)
 	} else {
-		err = inSteps(m.memory, m.fill)
+		err = inSteps(m.memory, inPieces)
 	}
 	if err != nil {
 		return fmt.Errorf("reserving %d bytes: %w", len(m.memory), err)
@@ -112,7 +132,12 @@ func (m *memfd) populate() (err error) {
 	return nil
 }
 
-func (m *memfd) fill(piece []byte, offset int) error {
+func (m *memfd) fill(piece []byte, offset int, wantHuge bool) error {
+	// A fault that has to allocate its page drops and retakes mmap_lock, whose cache line then goes from filler to
+	// filler for every page. fallocate needs only this file's locks, but knows nothing of the mapping's huge pages.
+	if !wantHuge {
+		_ = unix.Fallocate(m.fd, 0, int64(offset), int64(len(piece))) // The faults make up for what it has not done.
+	}
 	err := unix.Madvise(piece, unix.MADV_POPULATE_WRITE)
 	if errors.Is(err, unix.EINVAL) { // before Linux 5.14
 		for err = unix.EINTR; errors.Is(err, unix.EINTR); {

@@ -1,19 +1,22 @@
 package alloc
 
+import "errors"
+
 // Stats converts to mpool.Stats, which documents the fields.
 type Stats struct {
-	Buffers       int
-	InUseBytes    int64
-	DeferredFrees int
-	Chunks        int
-	ReservedBytes int64
-	HugePageBytes int64
-	MaxBytes      int64
-	Allocs        uint64
-	Failures      uint64
-	Waits         uint64
-	DoubleFrees   uint64
-	Fallback      error
+	Buffers        int
+	InUseBytes     int64
+	DeferredFrees  int
+	Chunks         int
+	ReservedBytes  int64
+	HugePageBytes  int64
+	PrefilledBytes int64
+	MaxBytes       int64
+	Allocs         uint64
+	Failures       uint64
+	Waits          uint64
+	DoubleFrees    uint64
+	Fallback       error
 }
 
 // usage counts the blocks of a shard, or the large ones of the heap.
@@ -61,12 +64,18 @@ func (a *Allocator[T]) Stats() Stats {
 	s.count(a.heap.usage)
 	s.Chunks, s.ReservedBytes = len(a.heap.chunks), a.heap.reserved
 	for _, first := range a.heap.chunks {
+		if first.chunk.kept {
+			s.PrefilledBytes += int64(first.chunk.Size)
+		}
 		if first.chunk.HugePages {
 			s.HugePageBytes += int64(first.chunk.Size)
 		}
 		if first.chunk.Fallback != nil {
 			s.Fallback = first.chunk.Fallback
 		}
+	}
+	if a.heap.sacrificed != nil {
+		s.Fallback = errors.Join(s.Fallback, a.heap.sacrificed)
 	}
 	return s
 }
