@@ -108,6 +108,7 @@ func Rerun(t *testing.T, c Confinement) bool {
 	case err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name()+" (")):
 		t.Fatalf("in the confined process (%v):\n%s", err, indent(out))
 	}
+	t.Logf("in the confined process:\n%s", indent(out))
 	return true
 }
 

@@ -13,7 +13,7 @@ import (
 	"github.com/pinpool/pinpool/rcache/uring"
 )
 
-func open(t *testing.T, cfg uring.Config) (*ring.Ring, *uring.Registrar) {
+func open(t testing.TB, cfg uring.Config) (*ring.Ring, *uring.Registrar) {
 	r, err := ring.New()
 	testenv.Need(t, testenv.Uring, err)
 	t.Cleanup(func() { _ = r.Close() })
