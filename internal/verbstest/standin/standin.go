@@ -77,6 +77,9 @@ func Rerun(t *testing.T, cards ...Card) *Controls {
 // Start gives the cards to the processes that t starts from now on. At the end it reports what they did that a real card would not survive.
 func Start(t testing.TB, cards ...Card) {
 	t.Helper()
+	if os.Getenv("GUEST_ADDR") != "" {
+		t.Skip("the guest is slow, and adds nothing to a simulated card")
+	}
 	dir, err := os.MkdirTemp("", "standin") // the path of a socket is short
 	check(t, err)
 	t.Cleanup(func() { check(t, os.RemoveAll(dir)) })
