@@ -107,7 +107,7 @@ func (a *adapter) open() (err error) {
 
 // sharedReceives makes them for the first connection. It returns nil if the device has none. mu is held.
 func (a *adapter) sharedReceives() (_ *receiveSlots, err error) {
-	slots := min(a.slots, a.limits.MaxSharedReceives)
+	slots := min(a.slots, a.limits.MaxSharedReceives, int(a.device.MaxRegionBytes()/slotSize))
 	if a.receives != nil || slots == 0 {
 		return a.receives, nil
 	}
@@ -146,8 +146,7 @@ func (a *adapter) watch() {
 	for e, err := a.monitor.Next(); err == nil; e, err = a.monitor.Next() {
 		switch e.Kind {
 		case ibv.PortDown:
-			a.failLinks(e.Port, fmt.Errorf("%w: %w: port %d of %s has gone down; connect again when it is back",
-				link.ErrPeerLost, rdma.ErrPortDown, e.Port, a.name))
+			a.failLinks(e.Port, a.portDown(e.Port))
 		case ibv.DeviceFatal:
 			a.die(fmt.Errorf("%w: %w: %s has failed or was reset; see the kernel's log, and connect again", link.ErrPeerLost, rdma.ErrNoDevice, a.name))
 			a.failLinks(anyPort, context.Cause(a.life))
@@ -155,6 +154,21 @@ func (a *adapter) watch() {
 			return
 		}
 	}
+}
+
+func (a *adapter) portDown(port int) error {
+	return fmt.Errorf("%w: %w: port %d of %s has gone down; connect again when it is back", link.ErrPeerLost, rdma.ErrPortDown, port, a.name)
+}
+
+// causeOf looks behind the loss of a peer, which can show before the event that explains it.
+func (a *adapter) causeOf(symptom error, port int) error {
+	if !errors.Is(symptom, link.ErrPeerLost) {
+		return symptom
+	}
+	if _, err := rdma.ActivePorts(a.name, port); errors.Is(err, rdma.ErrPortDown) {
+		symptom = a.portDown(port)
+	}
+	return cmp.Or(context.Cause(a.life), symptom)
 }
 
 const anyPort = 0

@@ -1,8 +1,6 @@
 package verbs
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -59,7 +57,9 @@ func (l *queueLink) watch() {
 	if n > 0 {
 		err = link.Violation("it wrote to the socket after the handshake")
 	}
-	l.endSleep(handshake.Lost(err))
+	if l.over.Load() == nil {
+		l.endSleep(l.adapter.causeOf(handshake.Lost(err), l.mail.port))
+	}
 }
 
 func (l *queueLink) endSleep(cause error) {
@@ -102,8 +102,8 @@ func (l *queueLink) fail(err error) {
 	if l.err != nil || err == nil {
 		return
 	}
-	l.err = cmp.Or(context.Cause(l.adapter.life), err) // of which other errors are only symptoms
-	_ = l.transfers.Close()                            // Close tries again, and reports
+	l.err = l.adapter.causeOf(err, l.mail.port)
+	_ = l.transfers.Close() // Close tries again, and reports
 	_ = l.out.Flush()
 	l.endSleep(l.err)
 }

@@ -30,12 +30,12 @@ import (
 var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: time.Second, Count: 5}
 
 // Listen accepts connections on a TCP address. Unless that is a loopback
-// address, config needs a Secret, or Insecure.
+// address, cfg needs a Secret, or Insecure.
 //
 // If there is no device to use, the error matches one of package rdma's, such
 // as [rdma.ErrNoDevice].
-func Listen(address string, config Config) (*transport.Listener, error) {
-	cfg, err := config.checked()
+func Listen(address string, cfg Config) (*transport.Listener, error) {
+	s, err := cfg.checked()
 	if err != nil {
 		return nil, err
 	}
@@ -47,18 +47,18 @@ func Listen(address string, config Config) (*transport.Listener, error) {
 		return nil, fmt.Errorf("verbs: other machines can reach %q; set Config.Secret at both ends, "+
 			"or Config.Insecure if everyone on the network is trusted", address)
 	}
-	a, _, err := cfg.open(addr.AddrPort().Addr())
+	a, _, err := s.open(addr.AddrPort().Addr())
 	if err != nil {
 		return nil, err
 	}
-	cfg.keeper = &keeper{kept: map[*adapter]func() bool{}}
-	cfg.keeper.keep(a)
+	s.keeper = &keeper{kept: map[*adapter]func() bool{}}
+	s.keeper.keep(a)
 	_ = a.release() // it stays open
 	sockets, err := (&net.ListenConfig{KeepAliveConfig: keepAlive}).Listen(context.Background(), "tcp", addr.String())
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("verbs: %w", err), cfg.keeper.close())
+		return nil, errors.Join(fmt.Errorf("verbs: %w", err), s.keeper.close())
 	}
-	return (*transport.Listener)(handshake.Listen(listener{sockets, cfg.keeper}, cfg.common(), cfg.setup)), nil
+	return (*transport.Listener)(handshake.Listen(listener{sockets, s.keeper}, s.common(), s.setup)), nil
 }
 
 type listener struct {
@@ -73,14 +73,14 @@ func (l listener) Close() error { return errors.Join(l.Listener.Close(), l.keepe
 // If there is no device to use, the error matches one of package rdma's, such
 // as [rdma.ErrNoDevice]. If the secrets differ, or the listener cannot set up
 // its end, it matches [transport.ErrRejected].
-func Dial(ctx context.Context, address string, config Config) (*transport.Conn, error) {
-	cfg, err := config.checked()
+func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, error) {
+	s, err := cfg.checked()
 	if err != nil {
 		return nil, err
 	}
 	// Which port to use depends on the socket, but a machine without any should
 	// say so before it troubles the listener.
-	if _, err := cfg.ports(); err != nil {
+	if _, err := s.ports(); err != nil {
 		return nil, err
 	}
 	dial := func(ctx context.Context) (net.Conn, error) {
@@ -90,6 +90,6 @@ func Dial(ctx context.Context, address string, config Config) (*transport.Conn, 
 		}
 		return socket, nil
 	}
-	c, err := handshake.Dial(ctx, dial, cfg.common(), cfg.setup)
+	c, err := handshake.Dial(ctx, dial, s.common(), s.setup)
 	return (*transport.Conn)(c), err
 }
