@@ -118,9 +118,10 @@ func (l *queueLink) post(h frameHeader, payload []byte) (sent bool, err error) {
 	l.in.granted += l.in.owed
 	l.in.owed = 0
 
-	if h.typ == endFrame {
+	switch h.typ {
+	case endFrame:
 		w.Flags |= ibv.Signalled
-	} else if h.typ == nudgeFrame {
+	case nudgeFrame:
 		w.Flags |= ibv.Solicited
 	}
 	w.Local[0] = ibv.Local{Addr: rcache.RangeOf(frame).Addr, Len: uint32(size), Key: buffer.MR().LKey()}

@@ -109,7 +109,7 @@ func (t *LinkTrial) print(page *report.Page) {
 	}
 	var rows [][]string
 	for _, r := range t.Results {
-		rows = append(rows, []string{"ok", r.Case.String(), r.Path, bench.FormatTime(r.LatencyNS + r.RoundNS)})
+		rows = append(rows, []string{"ok", r.String(), r.Path, bench.FormatTime(r.LatencyNS + r.RoundNS)})
 	}
 	switch page.Table(nil, rows); {
 	case t.Error != "":
