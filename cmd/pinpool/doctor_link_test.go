@@ -43,11 +43,11 @@ func doctorsOn(t *testing.T, listener, dialler string, listenerCode int) diagnos
 func TestDoctorBetweenSimulatedCards(t *testing.T) {
 	standin.Start(t, standin.Card{Name: "a", Profile: standin.MLX5}, standin.Card{Name: "b", Profile: standin.BnxtRe},
 		standin.Card{Name: "walled", Profile: standin.MLX5, Network: 1})
-	doctorsOn(t, "a", "b", 0).mentions(t, 0, "b: driver none", "ok shm-ro, plain, 256 KiB rdma-read", "ok pool, read, 16 blocks of 4 KiB rdma-read", "Every byte has arrived.")
+	doctorsOn(t, "a", "b", 0).mentions(t, 0, "b: driver none", "ok shm-ro, plain, 12 KiB rdma-read", "ok pool, read, 16 blocks of 16 KiB rdma-read", "Every byte has arrived.")
 	doctorsOn(t, "a", "walled", -1).mentions(t, exitFindings, "between two hosts has failed", "UDP port 4791")
 }
 
-func TestDoctorBetweenTwoEndsWithVerbs(t *testing.T) {
+func TestDoctorBetweenTwoEnds(t *testing.T) {
 	needVerbs(t)
-	doctorsOn(t, "", "", 0).mentions(t, 0, "ok heap, plain, 256 KiB rdma-read", "Every byte has arrived.")
+	doctorsOn(t, "", "", 0).mentions(t, 0, "ok heap, plain, 12 KiB rdma-read", "Every byte has arrived.")
 }

@@ -21,6 +21,7 @@ enum {
 	PV_QPS_RTR = 2,
 	PV_QPS_RTS = 3,
 	PV_QPS_ERR = 6,
+	PV_EVENT_QP_LAST_WQE_REACHED = 16,
 	PV_MTU_256 = 1,
 	PV_QPF_GRH_REQUIRED = 1,
 
@@ -106,8 +107,7 @@ struct pv_wc {
 };
 
 struct pv_async_event {
-	_Alignas(8) int port_num; // element.port_num
-	int pad0;
+	struct pv_qp *qp; // element.qp and in its first bytes element.port_num
 	uint32_t event_type;
 };
 

@@ -91,6 +91,7 @@ func TestDeclarationsMatchVerbsHeader(t *testing.T) {
 		"IBV_WR_RDMA_READ":                  uintptr(Read),
 		"IBV_WR_RDMA_WRITE":                 uintptr(Write),
 		"IBV_EVENT_DEVICE_FATAL":            uintptr(DeviceFatal),
+		"IBV_EVENT_QP_LAST_WQE_REACHED":     uintptr(Drained),
 		"IBV_EVENT_PORT_ERR":                uintptr(PortDown),
 		"IBV_SEND_SIGNALED":                 uintptr(Signalled),
 		"IBV_SEND_SOLICITED":                uintptr(Solicited),

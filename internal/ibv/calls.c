@@ -93,11 +93,14 @@ int pv_close_context(struct pv_context *context)
 	return ibv.close_device(context) ? errno ? errno : EINVAL : 0;
 }
 
-_Bool pv_take_async(struct pv_context *context, struct pv_async_event *event)
+_Bool pv_take_async(struct pv_context *context, uint32_t *kind, uint32_t *subject)
 {
-	if (ibv.get_async_event(context, event))
+	struct pv_async_event event;
+	if (ibv.get_async_event(context, &event))
 		return 0;
-	ibv.ack_async_event(event);
+	*kind = event.event_type;
+	*subject = *kind == PV_EVENT_QP_LAST_WQE_REACHED ? event.qp->qp_num : (uint32_t)(uintptr_t)event.qp;
+	ibv.ack_async_event(&event);
 	return 1;
 }
 

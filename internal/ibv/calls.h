@@ -22,8 +22,8 @@ _Bool pv_load(const char *file, char *why, size_t size);
 
 int pv_open_context(const char *name, struct pv_context **context);
 int pv_close_context(struct pv_context *context);
-// pv_take_async reports whether a non-blocking context had an event.
-_Bool pv_take_async(struct pv_context *context, struct pv_async_event *event);
+// pv_take_async reports whether a non-blocking context had an event. Its subject is a port's or a queue pair's number.
+_Bool pv_take_async(struct pv_context *context, uint32_t *kind, uint32_t *subject);
 
 int pv_open(const char *name, struct pv_pd **pd);
 int pv_close(struct pv_pd *pd);

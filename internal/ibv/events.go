@@ -95,14 +95,17 @@ func (q *Completions) Close() error {
 // String describes the status in the library's words.
 func (s Status) String() string { return C.GoString(C.pv_status_text(C.uint32_t(s))) }
 
-// A Monitor hears what happens to a device and its ports. It opens the device for itself, since
-// reading the events of a context that the program has handed over would take them from the program.
+// A Monitor hears what happens to a device and its ports.
 type Monitor struct {
 	context *C.struct_pv_context
+	owned   bool
 	bell    bell
 }
 
-// NewMonitor opens a device.
+// Monitor takes the events of d's context, which include those of its queue pairs. Close it before d.
+func (d Domain) Monitor() (*Monitor, error) { return (&Monitor{context: d.pd().context}).start() }
+
+// NewMonitor opens a device for itself, and so takes no events from the owner of another context.
 func NewMonitor(device string) (*Monitor, error) {
 	name := C.CString(device)
 	defer C.free(unsafe.Pointer(name))
@@ -110,8 +113,11 @@ func NewMonitor(device string) (*Monitor, error) {
 	if err := check("ibv_open_device", C.pv_open_context(name, &context)); err != nil {
 		return nil, err
 	}
-	m := &Monitor{context: context}
-	if err := m.bell.open(context.async_fd); err != nil {
+	return (&Monitor{context: context, owned: true}).start()
+}
+
+func (m *Monitor) start() (*Monitor, error) {
+	if err := m.bell.open(m.context.async_fd); err != nil {
 		return nil, errors.Join(err, m.Close())
 	}
 	return m, nil
@@ -119,13 +125,15 @@ func NewMonitor(device string) (*Monitor, error) {
 
 // Next parks until there is an event, and fails after Close.
 func (m *Monitor) Next() (Event, error) {
-	var e C.struct_pv_async_event
-	err := m.bell.raw.Read(func(uintptr) bool { return bool(C.pv_take_async(m.context, &e)) })
-	return Event{EventKind(e.event_type), int(e.port_num)}, err
+	var kind, subject C.uint32_t
+	err := m.bell.raw.Read(func(uintptr) bool { return bool(C.pv_take_async(m.context, &kind, &subject)) })
+	return Event{EventKind(kind), uint32(subject)}, err
 }
 
-// Close closes the device.
+// Close ends the monitor.
 func (m *Monitor) Close() error {
-	m.bell.close()
+	if m.bell.close(); !m.owned {
+		return nil
+	}
 	return check("ibv_close_device", C.pv_close_context(m.context))
 }

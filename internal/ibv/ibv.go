@@ -157,10 +157,12 @@ type EventKind uint32
 const (
 	DeviceFatal EventKind = 8
 	PortDown    EventKind = 10
+	// Drained says that a flushed queue pair takes no more shared receives, and has completed those that it took.
+	Drained EventKind = 16
 )
 
-// Event is something that has happened to a device, or to one of its ports.
+// Event is something that has happened to a device, a port or a queue pair.
 type Event struct {
-	Kind EventKind
-	Port int
+	Kind    EventKind
+	Subject uint32 // the number of the port or the queue pair
 }

@@ -38,6 +38,7 @@ func (Domain) RegisterDMABuf(_ int, _ uint64, _, _ uintptr, _ access.Flags) (MR,
 
 func (MR) Deregister() error { return errNoCgo }
 
+func (Domain) Monitor() (*Monitor, error) { return nil, errNoCgo }
 func NewMonitor(string) (*Monitor, error) { return nil, errNoCgo }
 func (*Monitor) Next() (Event, error)     { return Event{}, errNoCgo }
 func (*Monitor) Close() error             { return errNoCgo }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/pinpool/pinpool/access"
@@ -23,12 +24,13 @@ type adapter struct {
 	adapterKey
 	users int // guarded by adapters
 
-	device  *rdma.Device
-	domain  ibv.Domain
-	limits  ibv.DeviceLimits
-	monitor *ibv.Monitor
-	life    context.Context // ends, with the cause, when the device fails
-	die     context.CancelCauseFunc
+	device       *rdma.Device
+	domain       ibv.Domain
+	limits       ibv.DeviceLimits
+	monitor      *ibv.Monitor
+	tellsDrained atomic.Bool     // the monitor has heard that of some queue pair
+	life         context.Context // ends, with the cause, when the device fails
+	die          context.CancelCauseFunc
 
 	frames   *rdma.Pool // buffers for receives, and for sends until they complete
 	flags    *rdma.Pool // which peers can read
@@ -89,7 +91,12 @@ func (a *adapter) open() (err error) {
 	if a.limits.MaxReads < 1 {
 		return fmt.Errorf("verbs: %s has no RDMA reads; choose another with Config.DeviceName: %w", a.name, errors.ErrUnsupported)
 	}
-	if a.monitor, err = ibv.NewMonitor(a.name); err != nil {
+	if a.given == nil {
+		a.monitor, err = a.domain.Monitor()
+	} else {
+		a.monitor, err = ibv.NewMonitor(a.name) // the events of its context are the program's
+	}
+	if err != nil {
 		return fmt.Errorf("verbs: watching %s: %w", a.name, err)
 	}
 	// Four connections at full speed fill the shared buffers. Beyond that, senders' cards retry.
@@ -111,16 +118,30 @@ func (a *adapter) sharedReceives() (_ *receiveSlots, err error) {
 	if a.receives != nil || slots == 0 {
 		return a.receives, nil
 	}
-	if a.shared == nil {
-		err = a.makeRoomFor("a shared receive queue", func() (err error) {
-			a.shared, err = a.domain.NewSharedReceives(slots)
-			return err
-		})
-	}
+	err = a.makeRoomFor("a shared receive queue", func() (err error) {
+		a.shared, err = a.domain.NewSharedReceives(slots)
+		return err
+	})
 	if err == nil {
 		a.receives, err = newReceiveSlots(a.frames, a.shared, slots)
 	}
-	return a.receives, err
+	if err != nil {
+		return nil, errors.Join(err, a.dropShared())
+	}
+	return a.receives, nil
+}
+
+// dropShared follows the last connection. The next gets a full queue, whatever the card may have lost of this one.
+func (a *adapter) dropShared() error {
+	if a.shared == nil {
+		return nil
+	}
+	err := a.shared.Close()
+	if err == nil { // otherwise the device may still write to the buffers
+		a.receives.free()
+	}
+	a.shared, a.receives = nil, nil
+	return err
 }
 
 // makeRoomFor trims the cache if it must: a card's queues are pinned memory too, and
@@ -146,7 +167,10 @@ func (a *adapter) watch() {
 	for e, err := a.monitor.Next(); err == nil; e, err = a.monitor.Next() {
 		switch e.Kind {
 		case ibv.PortDown:
-			a.failLinks(e.Port, a.portDown(e.Port))
+			a.failLinks(int(e.Subject), a.portDown(int(e.Subject)))
+		case ibv.Drained:
+			a.tellsDrained.Store(true)
+			a.eachGroup(func(g *group) { g.drained(e.Subject) })
 		case ibv.DeviceFatal:
 			a.die(fmt.Errorf("%w: %w: %s has failed or was reset; see the kernel's log, and connect again", link.ErrPeerLost, rdma.ErrNoDevice, a.name))
 			a.failLinks(anyPort, context.Cause(a.life))
@@ -174,10 +198,20 @@ func (a *adapter) causeOf(symptom error, port int) error {
 const anyPort = 0
 
 func (a *adapter) failLinks(port int, cause error) {
+	a.eachGroup(func(g *group) {
+		g.poll() // frames that have arrived are still delivered
+		g.tellAll(port, cause)
+	})
+}
+
+// eachGroup calls f under the group's lock.
+func (a *adapter) eachGroup(f func(*group)) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, g := range a.groups {
-		g.failLinks(port, cause)
+		g.mu.Lock()
+		f(g)
+		g.mu.Unlock()
 	}
 }
 
@@ -199,12 +233,7 @@ func (a *adapter) close() (err error) {
 	if a.monitor != nil {
 		err = a.monitor.Close()
 	}
-	if a.shared != nil {
-		if err := a.shared.Close(); err != nil {
-			return fmt.Errorf("verbs: %s: %w", a.name, err) // the device may still write to the buffers
-		}
-	}
-	a.receives.free()
+	err = errors.Join(err, a.dropShared())
 	for _, c := range a.gpuCaches {
 		err = errors.Join(err, c.cache.Close())
 	}

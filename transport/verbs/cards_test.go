@@ -189,7 +189,7 @@ func TestEvents(t *testing.T) {
 				fabric.Inject("a", standin.PortUp)
 				from, to = dial(t, l, on("b")) // while the old ones are not closed
 				works(t, from, to)
-				eventually(t, func() bool { return fabric.Counts("a").Contexts == 2 }) // that of the events, and the new one
+				eventually(t, func() bool { return fabric.Counts("a").Contexts == 1 })
 			})
 			eventually(t, func() bool { return fabric.Counts("a").Contexts+fabric.Counts("b").Contexts == 0 })
 		})
@@ -280,6 +280,56 @@ func TestSlowPeersStarveNobody(t *testing.T) {
 	})
 	// Closing them, with frames in their completion queues, has lost none.
 	eventually(t, func() bool { return fabric.Counts("server").SharedReceives == slots })
+}
+
+func TestASlowFlushLosesNoSharedBuffer(t *testing.T) {
+	fabric := standin.Rerun(t, standin.Card{Name: "server", Profile: standin.MLX5, SlowFlush: 10 * time.Millisecond}, card("clients"))
+	if fabric == nil {
+		return
+	}
+	pair(t, on("clients"), on("server")) // which keeps the queue
+	slots := fabric.Counts("server").SharedReceives
+	t.Run("once the driver is known to tell", func(t *testing.T) {
+		_, first := bareLinksOn(t, on("clients"), on("server"))
+		first.Stop()
+		eventually(t, first.adapter.tellsDrained.Load)
+		for range 3 {
+			bareLinksOn(t, on("clients"), on("server"))
+		}
+	})
+	eventually(t, func() bool { return fabric.Counts("server").SharedReceives == slots })
+}
+
+func TestARefusedQueuePairFailsOnlyItsConnection(t *testing.T) {
+	for name, which := range map[string]int{"for frames": 3, "for transfers": 4} {
+		t.Run(name, func(t *testing.T) {
+			fabric := standin.Rerun(t, standin.Card{Name: "server", Profile: standin.MLX5, RefusedQueuePair: which}, card("clients"))
+			if fabric == nil {
+				return
+			}
+			l := listen(t, loopback, on("server"))
+			from, to := dial(t, l, on("clients"))
+			_, err := Dial(t.Context(), l.Addr().String(), on("clients"))
+			wantError(t, err, transport.ErrRejected, "another queue pair")
+			if works(t, from, to); fabric.Counts("server").QueuePairs != 2 {
+				t.Errorf("the server has %+v", fabric.Counts("server"))
+			}
+		})
+	}
+}
+
+func TestFramesThatHaveArrivedOutliveThePort(t *testing.T) {
+	fabric := standin.Rerun(t, card("a"), card("b"))
+	if fabric == nil {
+		return
+	}
+	sender, receiver := bareLinksOn(t, on("a"), on("b"))
+	sent := flood(sender)
+	fabric.Inject("b", standin.PortDown)
+	check(t, receiver.Sleep())
+	if receiver.progress(); receiver.in.count != sent || !errors.Is(receiver.err, rdma.ErrPortDown) {
+		t.Errorf("it has %d of %d frames, and the error %v", receiver.in.count, sent, receiver.err)
+	}
 }
 
 // The server takes no step at all, as if its process were stopped.

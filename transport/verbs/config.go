@@ -46,7 +46,7 @@ type Config struct {
 	// fabric that gives RDMA a priority of its own.
 	ServiceLevel, TrafficClass uint8
 
-	// QueueDepth is how many frames the peer can send before it waits, from 4 to 1024. The default is 16,
+	// QueueDepth is how many frames the peer can have sent and this side not read, from 4 to 1024. The default is 16,
 	// or what a port above 200 Gb/s needs. On a card without shared receive queues each pins 8 KiB.
 	QueueDepth int
 

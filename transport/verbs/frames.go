@@ -45,7 +45,8 @@ type outbox struct {
 	// A frame that is not inline borrows a buffer of the device's until it completes.
 	buffers []rdma.Buffer // by the number of the request
 	freed   uint64        // the number up to which they are given back
-	starved time.Time     // since when there has been none to borrow
+	// There has been none to borrow since starved, and up to asked.
+	starved, asked time.Time
 
 	credits, peerDepth int
 	nudged             bool   // since the last data frame
@@ -139,12 +140,13 @@ func (l *queueLink) borrowBuffer() rdma.Buffer {
 	buffer, err := l.adapter.frames.Alloc(slotSize)
 	switch out := &l.out; {
 	case err == nil:
-		out.starved = time.Time{}
+		out.asked = time.Time{}
 	case out.retired < out.signalled:
-	case out.starved.IsZero():
+	case time.Since(out.asked) > maxStarved/10:
 		out.starved = time.Now()
 		fallthrough
 	case time.Since(out.starved) < maxStarved:
+		out.asked = time.Now()
 		l.retry.Reset(time.Millisecond)
 	default:
 		l.fail(fmt.Errorf("%w: there has been no buffer for a frame for %v: %w", link.ErrPeerLost, maxStarved, err))

@@ -61,6 +61,7 @@ type news struct {
 	completed [queueKinds]uint32 // the low bits of the number of the last request that has
 	frames    []*arrival
 	err       error // follows the frames
+	drained   bool  // the queue pair for frames has given back all shared buffers
 }
 
 // join gives m a place in the least crowded group that has room, or in a new one.
@@ -134,6 +135,9 @@ func (a *adapter) leave(m *mailbox) error {
 		return nil
 	}
 	a.groups = slices.DeleteFunc(a.groups, func(other *group) bool { return other == g })
+	if len(a.groups) == 0 {
+		return errors.Join(g.cq.Close(), a.dropShared())
+	}
 	return g.cq.Close()
 }
 
@@ -250,11 +254,11 @@ func (g *group) tellAll(port int, cause error) {
 	}
 }
 
-// failLinks takes the lock.
-func (g *group) failLinks(port int, cause error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.tellAll(port, cause)
+func (g *group) drained(qpn uint32) {
+	if m := g.byQPN[qpn]; m != nil {
+		g.poll()
+		m.news.drained = true
+	}
 }
 
 // tell follows news for m, and may add an error to it.

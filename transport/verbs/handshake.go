@@ -75,6 +75,7 @@ func (l *queueLink) allocate(from origin, size sizes) (err error) {
 	if err := a.join(m, frames); err != nil {
 		return err
 	}
+	l.in, l.out.buffers = newInbox(size.depth), make([]rdma.Buffer, size.sends)
 	l.retry = time.AfterFunc(math.MaxInt64, m.ring)
 	if l.flags.memory, err = a.flags.Alloc(flagsSize); err != nil {
 		return fmt.Errorf("verbs: allocating a connection's flags: %w", err)
@@ -100,7 +101,7 @@ func (l *queueLink) allocate(from origin, size sizes) (err error) {
 			return err
 		}
 	}
-	l.in, l.out.buffers, l.out.maxInline = newInbox(size.depth), make([]rdma.Buffer, size.sends), min(l.out.MaxInline(), maxInline)
+	l.out.maxInline = min(l.out.MaxInline(), maxInline)
 	l.transfers.window, l.transfers.maxPieces = size.window, a.limits.MaxPieces
 	var own *receiveSlots
 	if a.shared == nil {

@@ -162,20 +162,19 @@ func (l *queueLink) Close() error {
 	return errors.Join(l.adapter.leave(&l.mail), l.adapter.release())
 }
 
-// maxDrain bounds the wait for a card to flush a queue pair, which takes it microseconds.
-const maxDrain = 100 * time.Millisecond
-
-// drain gets back the shared buffers that the queue pair for frames has taken. Destroying it would
-// drop their completions. The event that marks the last of them goes to a context that may be the
-// program's, and not every driver sends it, so a request that is flushed behind them stands in.
+// drain gets back the shared buffers that the queue pair for frames has taken. Destroying it would drop their
+// completions. An event marks the last of them, but it may go to the program's context, and not every driver sends it.
+// Then a flushed request stands in, and a pause that is long for a card.
 func (l *queueLink) drain() {
+	const pause, patience = time.Millisecond, 100 * time.Millisecond
 	out := &l.out
 	out.work[0] = ibv.Work{Op: ibv.Send, Flags: ibv.Signalled}
 	if out.number(&out.work[0]); l.adapter.life.Err() != nil || out.Flush() != nil || out.Post(out.work[:]) != nil {
 		return
 	}
-	for began := time.Now(); time.Since(began) < maxDrain; time.Sleep(10 * time.Microsecond) {
-		if l.mail.collect(&l.news); l.news.completed[forFrames] == uint32(out.posted) {
+	for began := time.Now(); time.Since(began) < patience; time.Sleep(10 * time.Microsecond) {
+		paused := time.Since(began) > pause && !l.adapter.tellsDrained.Load()
+		if l.mail.collect(&l.news); l.news.drained || paused && l.news.completed[forFrames] == uint32(out.posted) {
 			return
 		}
 	}

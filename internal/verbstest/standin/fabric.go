@@ -50,6 +50,7 @@ type card struct {
 	down     bool
 	sessions map[*session]bool
 	freeKeys []uint64
+	made     int    // queue pairs
 	wireFree moment // when all that it has begun to send will have left
 	counts   Counts
 }

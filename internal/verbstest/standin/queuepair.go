@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math/bits"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -119,6 +120,8 @@ func (s *session) createQueuePair(args words) (words, unix.Errno) {
 		q.receives, q.ownsReceives = &receiveQueue{size: int(args[3])}, true
 	}
 	switch p := s.card.Profile; {
+	case s.card.made+1 == s.card.RefusedQueuePair:
+		return nil, unix.ENOMEM
 	case q.maxPieces > p.MaxPieces:
 		return nil, unix.EINVAL
 	case p.BadInline == Rounds && q.maxInline > 0:
@@ -129,6 +132,7 @@ func (s *session) createQueuePair(args words) (words, unix.Errno) {
 		return nil, unix.EINVAL
 	}
 	q.number = s.add(q)
+	s.card.made++
 	s.queuePairs[q.number] = q
 	return words{q.number, uint64(q.maxInline)}, 0
 }
@@ -365,7 +369,30 @@ func (q *queuePair) report(r *request) {
 	}
 }
 
+// drain gives back a shared buffer, if the card is slow to, and says so.
+func (q *queuePair) drain() {
+	const lastReceiveReached = 16
+	shared := q.receives
+	if q.card.SlowFlush == 0 || len(shared.posted) == 0 {
+		notify(q.async, lastReceiveReached, q.number)
+		return
+	}
+	held := shared.posted[0]
+	shared.posted = shared.posted[1:]
+	time.AfterFunc(q.card.SlowFlush, func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		if q.queuePairs[q.number] == q {
+			q.complete(q.cq, completion{id: held.id, status: flushed, owner: q}, false)
+			notify(q.async, lastReceiveReached, q.number)
+		}
+	})
+}
+
 func (q *queuePair) fail() {
+	if q.state != stateFailed && !q.ownsReceives {
+		q.drain()
+	}
 	for _, r := range q.requests {
 		r.status = flushed
 		q.report(r)

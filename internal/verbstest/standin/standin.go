@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/Mellanox/rdmamap"
 
@@ -37,6 +38,10 @@ type Card struct {
 	DMABuf   bool
 	// SlowNeighbours is how many times connecting a queue pair times out at first.
 	SlowNeighbours int
+	// SlowFlush has a queue pair that fails hold a shared buffer for that long, as in the middle of a frame.
+	SlowFlush time.Duration
+	// RefusedQueuePair is which of those that are asked for, from 1, meets a lack of memory, however often it is asked for.
+	RefusedQueuePair int
 	// Network tells cards apart that do not reach each other.
 	Network int
 

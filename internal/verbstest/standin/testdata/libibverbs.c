@@ -193,7 +193,10 @@ int ibv_get_async_event(struct ibv_context *c, struct ibv_async_event *event)
 	uint64_t words[2];
 	if (read(c->async_fd, words, sizeof words) <= 0)
 		return -1;
-	*event = (struct ibv_async_event){ .event_type = words[0], .element.port_num = words[1] };
+	static __thread struct ibv_qp subject;
+	*event = (struct ibv_async_event){ .event_type = words[0], .element.port_num = subject.qp_num = words[1] };
+	if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED)
+		event->element.qp = &subject;
 	return 0;
 }
 

@@ -30,12 +30,12 @@ type LinkTrial struct {
 // linkCases has the GPU last, since the other host may have none.
 func (r *Report) linkCases() []bench.Case {
 	host, plain := []bench.Kind{bench.Anon, bench.Heap, bench.Pool, bench.Shm, bench.ShmRO}, []bench.Mode{bench.Plain}
-	cases := bench.Cases(host, plain, []bench.Size{8, 256 << 10}, false)
+	cases := bench.Cases(host, plain, []bench.Size{8, 12 << 10}, false)
 	for _, way := range []bench.Way{bench.List, bench.Read, bench.Write} {
-		cases = append(cases, bench.Case{Buffer: bench.Pool, Mode: bench.Plain, Size: 4096, Blocks: bench.Blocks{Way: way, Count: 16}})
+		cases = append(cases, bench.Case{Buffer: bench.Pool, Mode: bench.Plain, Size: 16 << 10, Blocks: bench.Blocks{Way: way, Count: 16}})
 	}
 	if len(r.GPU.Devices) > 0 {
-		cases = append(cases, bench.Case{Buffer: bench.CUDA, Mode: bench.Plain, Size: 256 << 10})
+		cases = append(cases, bench.Case{Buffer: bench.CUDA, Mode: bench.Plain, Size: 12 << 10})
 	}
 	return cases
 }
