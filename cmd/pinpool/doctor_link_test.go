@@ -31,7 +31,7 @@ func doctorsOn(t *testing.T, listener, dialler string, listenerCode int) diagnos
 		t.Fatalf("the listener says %q, %v", line, err)
 	}
 	d := diagnose(t, doctor("--connect", addr, "--device", dialler))
-	if listenerCode < 0 { // it waits for a peer that gets through
+	if d.code != 0 { // it waits for a peer that gets through
 		_ = server.Process.Kill()
 	}
 	if _ = server.Wait(); server.ProcessState.ExitCode() != listenerCode || strings.Contains(d.stdout+d.stderr+said.String(), secret) {

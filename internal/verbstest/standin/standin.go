@@ -24,6 +24,7 @@ import (
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/testenv"
+	"github.com/pinpool/pinpool/rcache"
 )
 
 // Card is a device with one port.
@@ -84,6 +85,9 @@ func Start(t testing.TB, cards ...Card) {
 	t.Helper()
 	if os.Getenv("GUEST_ADDR") != "" {
 		t.Skip("the guest is slow, and adds nothing to a simulated card")
+	}
+	if budget := rcache.MemlockBudget(); budget != 0 && budget < 1<<30 { // the cache heeds it, though nothing is pinned
+		testenv.Need(t, testenv.Memlock, errors.New("RLIMIT_MEMLOCK is below 1 GiB"))
 	}
 	dir, err := os.MkdirTemp("", "standin") // the path of a socket is short
 	check(t, err)
