@@ -10,6 +10,7 @@ import (
 	"github.com/pinpool/pinpool/access"
 	"github.com/pinpool/pinpool/internal/goheap"
 	"github.com/pinpool/pinpool/internal/mapfile"
+	"github.com/pinpool/pinpool/internal/readable"
 	"github.com/pinpool/pinpool/rcache/internal/watch"
 )
 
@@ -211,7 +212,7 @@ func (c *Cache[K]) anchorAnonymous(m access.Mapping) (anchor, Reason) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.stats.WatchErr = err
+	c.stats.WatchErr = readable.Error(err)
 	return nil, ReasonNoWatcher
 }
 

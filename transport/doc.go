@@ -1,5 +1,5 @@
 // Package transport carries tagged messages between two processes. Get a
-// [Conn] from package shm, within one machine, or from package verbs.
+// [Conn] from package shm, within one machine, from verbs or tcp, or from auto, which chooses.
 //
 // Messages with the same tag are matched with receives in the order in which
 // they were sent. A small message is copied through the connection. A large one

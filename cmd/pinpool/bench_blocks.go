@@ -48,7 +48,7 @@ rounds took; a * marks a fallback.`,
 	set.IntSliceVar(&f.counts, "count", []int{4096}, "numbers of blocks")
 	set.StringSliceVar(&f.sizes, "size", []string{"512", "32KiB"}, "of a block: "+sizesUsage)
 	set.StringVar(&f.stride, "stride", "0", "put the blocks in order, `BYTES` apart, and move them as Strided")
-	set.StringVar(&f.transport, "transport", string(bench.SharedMemory), "shm or verbs")
+	set.StringVar(&f.transport, "transport", string(bench.SharedMemory), "shm, verbs or tcp")
 	return cmd
 }
 

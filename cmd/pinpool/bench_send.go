@@ -66,7 +66,7 @@ both ends need the same secret, from --secret-file or $` + secretVariable + `.`,
 	set := cmd.Flags()
 	set.StringSliceVar(&f.modes, "mode", f.modes, "modes: plain, persistent, batch (persistent, through StartAll and WaitAll)")
 	set.BoolVar(&f.view, "view", false, "read each message through Message.View, in place if it can be; implies --touch")
-	set.StringVar(&f.transport, "transport", f.transport, "shm, verbs, or unix for a plain socket to compare with")
+	set.StringVar(&f.transport, "transport", f.transport, "shm, verbs, tcp, or unix for a plain socket to compare with")
 	set.StringVar(&f.device, "device", "", "the verbs device (default: chosen by address)")
 	set.StringVar(&f.listen, "listen", "", "wait at `HOST:PORT` for the other end")
 	set.StringVar(&f.connect, "connect", "", "run against the end that listens at `HOST:PORT`")
@@ -134,8 +134,8 @@ func (f *sendFlags) findRole(transport bench.Transport) error {
 	switch given := f.listen+f.connect != ""; {
 	case f.listen != "" && f.connect != "":
 		return errors.New("give --listen or --connect, not both")
-	case given && transport != bench.Verbs:
-		return errors.New("--listen and --connect need --transport verbs")
+	case given && !transport.Networked():
+		return errors.New("--listen and --connect need --transport verbs or tcp")
 	case given && f.bind:
 		return errors.New("--bind is for two local processes; start this end under taskset")
 	case given:
@@ -147,7 +147,7 @@ func (f *sendFlags) findRole(transport bench.Transport) error {
 		return nil
 	case err != nil:
 		return err
-	case job.Size != 2 || transport != bench.Verbs:
+	case job.Size != 2 || !transport.Networked():
 		return fmt.Errorf("%s started %d ranks; run 2 with 'bench send --transport verbs', or 1 for two local processes", job.Launcher, job.Size)
 	}
 	addr, err := job.Addr()

@@ -83,6 +83,14 @@ func TestBenchSend(t *testing.T) {
 	}
 }
 
+func TestBenchOverTCP(t *testing.T) {
+	for _, r := range benchResults[bench.SendResult](t, benchCommand(t, unconfined, "send --transport tcp --verify --buffer anon --sizes 9,400001"+briefly), 2) {
+		if r.Transport != bench.TCP || r.LatencyNS <= 0 || r.Path == "pipelined" != (r.Size > 9) {
+			t.Errorf("%+v", r)
+		}
+	}
+}
+
 func TestBenchSendThroughViews(t *testing.T) {
 	cmd := benchCommand(t, unconfined, "send --view --verify --buffer anon,pool --sizes 9,40001"+briefly)
 	for _, r := range benchResults[bench.SendResult](t, cmd, 4) {
@@ -141,7 +149,7 @@ func TestBenchRefusesBadFlags(t *testing.T) {
 		"send --sizes 1MB":                        `"1MB" is not a size`,
 		"send --buffer malloc":                    `unknown buffer "malloc"`,
 		"send --mode fast":                        `unknown mode "fast"`,
-		"send --transport tcp":                    `unknown transport "tcp"`,
+		"send --transport udp":                    `unknown transport "udp"`,
 		"send --buffer=":                          "nothing to measure",
 		"send --transport unix --mode persistent": "only plain sends",
 		"send --transport verbs --push":           "only the shm transport",

@@ -1,6 +1,10 @@
 package alloc
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/pinpool/pinpool/internal/readable"
+)
 
 // Stats converts to mpool.Stats, which documents the fields.
 type Stats struct {
@@ -77,5 +81,6 @@ func (a *Allocator[T]) Stats() Stats {
 	if a.heap.sacrificed != nil {
 		s.Fallback = errors.Join(s.Fallback, a.heap.sacrificed)
 	}
+	s.Fallback = readable.Error(s.Fallback)
 	return s
 }

@@ -10,16 +10,17 @@ import (
 
 	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/shm"
+	"github.com/pinpool/pinpool/transport/tcp"
 	"github.com/pinpool/pinpool/transport/verbs"
 )
 
 // A Link says how two processes meet.
 type Link struct {
 	Transport Transport
-	Addr      string // a socket's path, or host:port for Verbs
+	Addr      string // a socket's path, or host:port if the transport is Networked
 	Push      bool
 
-	// For Verbs.
+	// For those; Device is for Verbs.
 	Device   string
 	Secret   []byte
 	Insecure bool
@@ -42,7 +43,7 @@ type Listener struct {
 
 // Local gives l an address on this machine. The caller must call remove, and may as soon as all have connected.
 func (l *Link) Local() (remove func(), err error) {
-	if l.Transport == Verbs {
+	if l.Transport.Networked() {
 		l.Addr = "127.0.0.1:0"
 		return func() {}, nil
 	}
@@ -68,6 +69,8 @@ func (l Link) Listen() (*Listener, error) {
 		return listenSocket(l.Addr)
 	case Verbs:
 		listener, err = verbs.Listen(l.Addr, l.verbsConfig())
+	case TCP:
+		listener, err = tcp.Listen(l.Addr, tcp.Config{Secret: l.Secret, Insecure: l.Insecure})
 	default:
 		listener, err = shm.Listen(l.Addr, shm.Config{AllowPush: l.Push})
 	}
@@ -86,6 +89,8 @@ func (l Link) Dial(ctx context.Context) (Conn, error) {
 		return newSocket(ctx, c, err)
 	case Verbs:
 		return verbs.Dial(ctx, l.Addr, l.verbsConfig())
+	case TCP:
+		return tcp.Dial(ctx, l.Addr, tcp.Config{Secret: l.Secret, Insecure: l.Insecure})
 	}
 	return shm.Dial(ctx, l.Addr, shm.Config{AllowPush: l.Push})
 }

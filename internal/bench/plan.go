@@ -36,6 +36,7 @@ type Transport string
 const (
 	SharedMemory Transport = "shm"
 	Verbs        Transport = "verbs"
+	TCP          Transport = "tcp"
 	UnixSocket   Transport = "unix" // a plain stream socket, as a baseline
 )
 
@@ -43,8 +44,11 @@ const (
 var (
 	Kinds      = []Kind{Anon, Heap, Pool, Shm, ShmRO, CUDA}
 	Modes      = []Mode{Plain, Persistent, Batch}
-	Transports = []Transport{SharedMemory, Verbs, UnixSocket}
+	Transports = []Transport{SharedMemory, Verbs, TCP, UnixSocket}
 )
+
+// Networked reports whether its address is a host:port.
+func (t Transport) Networked() bool { return t == Verbs || t == TCP }
 
 // A Case is one row of the send benchmark or, if it has a Way, of the blocks benchmark.
 type Case struct {
@@ -103,7 +107,7 @@ func (p Plan) Validate(link Link) error {
 		return errors.New("only the shm transport can push")
 	}
 	processes := 2
-	if link.Transport == Verbs {
+	if link.Transport.Networked() {
 		processes = 1 // The peer may be on another machine.
 	}
 	for _, c := range p.Cases {

@@ -18,6 +18,8 @@ import "github.com/pinpool/pinpool/internal/lock"
 // An error from any of its methods ends the connection, unless the method
 // says otherwise. It should match [ErrPeerLost] or [ErrProtocol].
 type Link interface {
+	// Kind says which link it is.
+	Kind() Kind
 	// Peer says who is at the other end.
 	Peer() Peer
 	// MaxPayload is the largest payload of a frame, the same at both ends.
@@ -76,6 +78,20 @@ type Catcher interface {
 	Catch(h Header, dst []byte, polls int, held *lock.Mutex) int
 }
 
+// Streamer is a Link over a stream of bytes, for which frames of MaxPayload would be too short and their copies needless.
+// A long frame's Word is an offset. The peer gets it as several frames, each with its own.
+type Streamer interface {
+	// SendLong begins a long frame with some of rest, or goes on with the one that is open, of which rest
+	// begins with the next byte. It returns how many bytes have left, and whether the frame is still open.
+	// Other frames may have to wait for its end. Its errors are those of Send.
+	SendLong(h Header, rest []byte) (taken int, open bool, err error)
+	// CutLong fills the rest of the open frame with zeros.
+	CutLong()
+	// PlaceBy sets the function that says where the bytes of a long frame go. If it returns some
+	// memory, Peek reads straight into that, and gives it as the payload.
+	PlaceBy(place func(Header) []byte)
+}
+
 // Header is the fixed part of a frame. A link carries it unchanged and gives
 // no meaning to it.
 type Header struct {
@@ -105,6 +121,16 @@ const (
 const (
 	MinPayload = 1 << 10
 	MaxPayload = 16 << 10
+)
+
+// Kind is transport.LinkKind.
+type Kind string
+
+// The kinds.
+const (
+	SharedMemory Kind = "shm"
+	Verbs        Kind = "verbs"
+	TCP          Kind = "tcp"
 )
 
 // Peer says who is at the other end of a link.

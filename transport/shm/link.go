@@ -58,6 +58,8 @@ func (l *shmLink) open() (err error) {
 	return nil
 }
 
+func (l *shmLink) Kind() link.Kind { return link.SharedMemory }
+
 func (l *shmLink) Peer() link.Peer { return l.identity }
 
 func (l *shmLink) Sleep() error { return l.inbox.sleep() }

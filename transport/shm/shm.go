@@ -21,6 +21,7 @@
 package shm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,6 +83,14 @@ func Listen(path string, cfg Config) (*transport.Listener, error) {
 		return nil, err
 	}
 	return (*transport.Listener)(handshake.Listen(sockets, engine.Config(cfg.Config), cfg.setup)), nil
+}
+
+// Kit is how package auto makes this link. It is of no use to other callers.
+func (cfg Config) Kit() (handshake.Kit, error) {
+	wrap := func(conn net.Conn, _ handshake.Role) (net.Conn, error) {
+		return newSocket(conn.(*net.UnixConn), cmp.Or(conn.LocalAddr().String(), conn.RemoteAddr().String())), nil
+	}
+	return handshake.Kit{Wrap: wrap, Setup: cfg.setup}, cfg.check("@")
 }
 
 // Dial connects to the listener at path. ctx bounds only the connecting.

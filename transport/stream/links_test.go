@@ -14,6 +14,7 @@ import (
 	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 	"github.com/pinpool/pinpool/transport/shm"
 	"github.com/pinpool/pinpool/transport/stream"
+	"github.com/pinpool/pinpool/transport/tcp"
 	"github.com/pinpool/pinpool/transport/verbs"
 )
 
@@ -32,6 +33,16 @@ var (
 			return shm.Dial(ctx, address, shm.Config{Config: cfg})
 		},
 	})
+	overTCP = tt.Register(tt.Transport{
+		Name:    "tcp",
+		Address: loopback,
+		Listen: func(address string, cfg transport.Config) (*transport.Listener, error) {
+			return tcp.Listen(address, tcp.Config{Config: cfg})
+		},
+		Dial: func(ctx context.Context, address string, cfg transport.Config) (*transport.Conn, error) {
+			return tcp.Dial(ctx, address, tcp.Config{Config: cfg})
+		},
+	})
 	overVerbs = tt.Register(tt.Transport{
 		Name:    "verbs",
 		Address: loopback,
@@ -45,6 +56,7 @@ var (
 )
 
 func TestShm(t *testing.T)   { testLink(t, overShm) }
+func TestTCP(t *testing.T)   { testLink(t, overTCP) }
 func TestVerbs(t *testing.T) { verbstest.Need(t); testLink(t, overVerbs) }
 
 func testLink(t *testing.T, link *tt.Transport) {

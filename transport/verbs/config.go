@@ -9,6 +9,7 @@ import (
 	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/internal/engine"
+	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
 // Config configures one end of a connection. The zero value works on loopback,
@@ -64,7 +65,9 @@ type settings struct {
 	keeper *keeper // of a listener
 }
 
-const minSecret = 16
+func (cfg settings) admission() handshake.Admission {
+	return handshake.Admission{Secret: cfg.Secret, Insecure: cfg.Insecure}
+}
 
 func (cfg settings) common() engine.Config { return engine.Config(cfg.Config.Config) }
 
@@ -83,8 +86,6 @@ func (cfg *settings) check() error {
 		cfg.GIDIndex = new(*cfg.GIDIndex)
 	}
 	switch {
-	case len(cfg.Secret) > 0 && len(cfg.Secret) < minSecret:
-		return fmt.Errorf("verbs: Config.Secret has %d bytes; use at least %d random ones", len(cfg.Secret), minSecret)
 	case cfg.Device != nil && cfg.DeviceName != "":
 		return errors.New("verbs: Config.Device and Config.DeviceName are both set; use one")
 	case cfg.Port < 0:
@@ -101,5 +102,5 @@ func (cfg *settings) check() error {
 	if cfg.Device != nil {
 		cfg.DeviceName = cfg.Device.Info().Name
 	}
-	return cfg.common().Check()
+	return errors.Join(cfg.admission().Check(), cfg.common().Check())
 }

@@ -8,7 +8,6 @@ import (
 	"math"
 	"math/rand/v2"
 	"net"
-	"os"
 	"syscall"
 	"time"
 
@@ -42,8 +41,8 @@ func (cfg settings) setup(ctx context.Context, socket net.Conn, role handshake.R
 
 // connect makes the link to a peer that has proved the secret, if there is one.
 func (cfg settings) connect(ctx context.Context, s *handshake.Session, socket net.Conn, role handshake.Role) (*queueLink, error) {
-	if role == handshake.Listening && len(cfg.Secret) == 0 && !cfg.Insecure {
-		if err := checkOwner(socket, os.Geteuid()); err != nil {
+	if role == handshake.Listening {
+		if err := cfg.admission().Admit(socket); err != nil {
 			return nil, err
 		}
 	}

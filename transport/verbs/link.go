@@ -108,6 +108,8 @@ func (l *queueLink) fail(err error) {
 	l.endSleep(l.err)
 }
 
+func (l *queueLink) Kind() link.Kind { return link.Verbs }
+
 func (l *queueLink) Peer() link.Peer {
 	return link.Peer{Addr: l.socket.RemoteAddr().String(), PID: -1, UID: -1, GID: -1}
 }

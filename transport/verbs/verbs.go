@@ -17,17 +17,11 @@ package verbs
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
-	"time"
 
 	"github.com/pinpool/pinpool/transport"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
-
-// keepAlive notices within ten seconds that the peer's machine has gone, which
-// closes no socket.
-var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: time.Second, Count: 5}
 
 // Listen accepts connections on a TCP address. Unless that is a loopback
 // address, cfg needs a Secret, or Insecure.
@@ -39,25 +33,17 @@ func Listen(address string, cfg Config) (*transport.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	addr, err := net.ResolveTCPAddr("tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("verbs: %w", err)
-	}
-	if !addr.IP.IsLoopback() && len(cfg.Secret) == 0 && !cfg.Insecure {
-		return nil, fmt.Errorf("verbs: other machines can reach %q; set Config.Secret at both ends, "+
-			"or Config.Insecure if everyone on the network is trusted", address)
-	}
-	a, _, err := s.open(addr.AddrPort().Addr())
+	sockets, err := s.admission().ListenTCP(address)
 	if err != nil {
 		return nil, err
+	}
+	a, _, err := s.open(sockets.Addr().(*net.TCPAddr).AddrPort().Addr())
+	if err != nil {
+		return nil, errors.Join(err, sockets.Close())
 	}
 	s.keeper = &keeper{kept: map[*adapter]func() bool{}}
 	s.keeper.keep(a)
 	_ = a.release() // it stays open
-	sockets, err := (&net.ListenConfig{KeepAliveConfig: keepAlive}).Listen(context.Background(), "tcp", addr.String())
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("verbs: %w", err), s.keeper.close())
-	}
 	return (*transport.Listener)(handshake.Listen(listener{sockets, s.keeper}, s.common(), s.setup)), nil
 }
 
@@ -67,6 +53,13 @@ type listener struct {
 }
 
 func (l listener) Close() error { return errors.Join(l.Listener.Close(), l.keeper.close()) }
+
+// Kit is how package auto makes this link. It is of no use to other callers.
+func (cfg Config) Kit() (handshake.Kit, error) {
+	s, err := cfg.checked()
+	s.keeper = &keeper{kept: map[*adapter]func() bool{}}
+	return handshake.Kit{Setup: s.setup, Close: s.keeper.close}, err
+}
 
 // Dial connects to a listener. ctx bounds only the connecting.
 //
@@ -83,13 +76,7 @@ func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, err
 	if _, err := s.ports(); err != nil {
 		return nil, err
 	}
-	dial := func(ctx context.Context) (net.Conn, error) {
-		socket, err := (&net.Dialer{KeepAliveConfig: keepAlive}).DialContext(ctx, "tcp", address)
-		if err != nil {
-			return nil, fmt.Errorf("verbs: %w", err)
-		}
-		return socket, nil
-	}
+	dial := func(ctx context.Context) (net.Conn, error) { return handshake.DialTCP(ctx, address) }
 	c, err := handshake.Dial(ctx, dial, s.common(), s.setup)
 	return (*transport.Conn)(c), err
 }

@@ -43,7 +43,7 @@ func (out *sender) sendBundle() {
 	price := int64(out.bundleSize-len(sends)) + int64(len(sends))*messageOverhead
 	bundled := len(sends) > 1 && out.mayGoAtOnce(price) && out.trySendBundle()
 	if bundled {
-		out.credit -= price
+		out.paidFor(len(sends), out.bundleSize-len(sends))
 	}
 	for _, r := range sends {
 		if bundled || out.sendAtOnce(r.tag, r.payload.Host) {
@@ -100,7 +100,7 @@ func (in *receiver) unpack(tag Tag, data []byte) (rest []byte) {
 		}
 		copy(r.payload.Host, rest[1:1+length])
 		rest = rest[1+length:]
-		in.account.settle(cost(length))
+		in.settle(length)
 		r.takeEager(length)
 	}
 	return rest

@@ -31,7 +31,7 @@ func (in *receiver) catch(tag Tag, b []byte, polls int) int {
 	}
 	n := c.catcher.Catch(link.Header{Kind: kindEager, Word: uint64(tag)}, b[:room], polls, &c.mu)
 	if n >= 0 {
-		in.account.settle(cost(n))
+		in.settle(n)
 		c.watch.Attend()
 	}
 	return n

@@ -38,7 +38,7 @@ type life struct {
 
 	done     chan struct{} // made when it is asked for
 	doneErr  error
-	whenGone func() // see Conn.WhenGone
+	whenGone func(Stats) // see Conn.WhenGone
 }
 
 func (l *life) ended() bool { return l.phase >= stopped }
@@ -184,7 +184,7 @@ func (c *Conn) Err() error {
 
 // WhenGone has f called once, under the lock, when the connection has ended and either
 // has no messages left at that moment, or is closed. It takes the lock.
-func (c *Conn) WhenGone(f func()) {
+func (c *Conn) WhenGone(f func(Stats)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.life.whenGone = f
@@ -194,7 +194,7 @@ func (c *Conn) WhenGone(f func()) {
 func (c *Conn) tellIfGone() {
 	if f := c.life.whenGone; f != nil && c.life.ended() && c.receiver.match.unexpected.Empty() {
 		c.life.whenGone = nil
-		f()
+		f(c.tally.stats(c.process.Now()))
 	}
 }
 

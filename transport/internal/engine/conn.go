@@ -11,12 +11,14 @@ import (
 type Conn struct {
 	// These never change.
 	link       link.Link
-	lane       link.Lane    // the link, if it is one
-	catcher    link.Catcher // the link, if it is one
+	lane       link.Lane     // the link, if it is one
+	catcher    link.Catcher  // the link, if it is one
+	streamer   link.Streamer // the link, if it is one
 	process    *wait.Process
 	cfg        Config
 	maxPayload int
 	peer       link.Peer
+	noBetter   error
 
 	mu       lock.Mutex // guards the rest
 	watch    wait.Watch
@@ -33,6 +35,7 @@ type Conn struct {
 	pushes       int
 	descriptions descriptions
 	members      []*member // of queues
+	tally        tally
 	// unsignalled says that this step has waited for something that wakes nobody.
 	unsignalled bool
 }
@@ -42,6 +45,9 @@ func Open(l link.Link, cfg Config, theirs Limits, p *wait.Process) *Conn {
 	c := &Conn{link: l, process: p, cfg: cfg.WithDefaults(), maxPayload: l.MaxPayload(), peer: l.Peer()}
 	c.lane, _ = l.(link.Lane)
 	c.catcher, _ = l.(link.Catcher)
+	if c.streamer, _ = l.(link.Streamer); c.streamer != nil {
+		c.streamer.PlaceBy(c.receiver.placeOf)
+	}
 	c.sender.init(c, theirs)
 	c.receiver.init(c, cfg.Forbid|theirs.Forbid)
 	c.owner.conn, c.client.conn, c.descriptions.room = c, c, c.cfg.roomForDescriptions()
@@ -53,6 +59,12 @@ func Open(l link.Link, cfg Config, theirs Limits, p *wait.Process) *Conn {
 
 // Peer says who is at the other end. It needs no lock.
 func (c *Conn) Peer() link.Peer { return c.peer }
+
+// Link says which link it has, and why no better one. It needs no lock.
+func (c *Conn) Link() (kind link.Kind, noBetter error) { return c.link.Kind(), c.noBetter }
+
+// ExplainLink comes before the program gets the connection.
+func (c *Conn) ExplainLink(noBetter error) { c.noBetter = noBetter }
 
 // EagerLimit is the size of the largest eager message. It needs no lock.
 func (c *Conn) EagerLimit() int { return c.maxPayload }

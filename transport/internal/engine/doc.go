@@ -52,9 +52,11 @@
 //	control.go, description.go   frames that cost no credit; those that describe a list
 //	queue.go                     the events of many connections
 //	relay.go, chooser.go         frames beside a direct path; measuring when they win
+//	long.go                      frames that go straight between a socket and a buffer
 //	batch.go, bundle.go          StartAll; several of its small messages in one frame
 //	catch.go                     the short way for a small message that is expected
 //	credit.go, limits.go         flow control; telling which limit a call waits behind
+//	stats.go                     what a connection counts
 //	wire.go                      the frames
 //	invariants.go                what holds whenever the lock is free
 //

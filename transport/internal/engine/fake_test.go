@@ -93,6 +93,8 @@ func (l *fakeLink) running() (unlock func()) {
 	return unlock
 }
 
+func (l *fakeLink) Kind() link.Kind { return link.SharedMemory }
+
 func (l *fakeLink) Peer() link.Peer { return link.Peer{} }
 
 func (l *fakeLink) MaxPayload() int { return link.MinPayload }

@@ -151,7 +151,7 @@ func (p *payload) write(b []byte, whole int) (err error) {
 		w := p.walkAtOffset()
 		w.offset += len(b)
 		err = scatterSafely(&w.cursor, p.List.Parts, b, whole)
-	default:
+	case len(b) > 0 && &b[0] != &p.Host[p.offset]: // or the link has put it there
 		err = safecopy.CopyLarge(p.Host[p.offset:], b, whole)
 	}
 	p.offset += len(b)

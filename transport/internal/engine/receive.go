@@ -380,6 +380,9 @@ func (r *receive) end(result outcome, err error) {
 	if r.complete(err); result == delivered && r.err != nil {
 		result = refused
 	}
+	if m != nil && m.large() && result == delivered {
+		r.conn.tally.count(false, &r.status)
+	}
 	if m != nil {
 		untried := r.indirect == errFineGrained || r.indirect == errNoRoomForList //nolint:errorlint // they are never wrapped
 		r.conn.receiver.dispose(m, answer{result, r.status.Pushed, r.status.Path, untried})

@@ -66,6 +66,7 @@ func (in *receiver) onEager(tag Tag, data []byte) error {
 	if err := in.account.charge(cost(len(data))); err != nil {
 		return err
 	}
+	in.conn.tally.received[0].add(1, len(data))
 	// Whatever keeps the bytes from going straight into the buffer is met again, and reported.
 	if r := in.match.receiveFor(tag); r != nil && r.takesFrames() && len(data) <= len(r.payload.Host) && safecopy.Copy(r.payload.Host, data) == nil {
 		r.takeEager(len(data))
@@ -74,6 +75,12 @@ func (in *receiver) onEager(tag Tag, data []byte) error {
 		in.arrive(newMessage(tag, data))
 	}
 	return nil
+}
+
+// settle follows an eager message that was taken as it came, and is known to be covered.
+func (in *receiver) settle(length int) {
+	in.account.settle(cost(length))
+	in.conn.tally.received[0].add(1, length)
 }
 
 // takesFrames reports whether an eager message can be copied straight into r's buffer.

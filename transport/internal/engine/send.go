@@ -69,6 +69,9 @@ func (s *send) move(e sendEvent) {
 	c, next := s.conn, sendMoves[s.state][e]
 	assert(next != 0, "a send has no such move")
 	s.queue.Unlink()
+	if c.sender.endLong(s); c.sender.queue.Empty() {
+		c.noteWait(false)
+	}
 	if s.state == sendPushing {
 		c.pushes--
 	}
@@ -125,18 +128,18 @@ func (s *send) start() {
 func (s *send) announce() bool {
 	out := &s.conn.sender
 	if !s.eager() {
-		if !out.canPay(offerCost) || !out.hasTicket() {
+		if !out.canAnnounce(offerCost) || !out.hasTicket() {
 			return false
 		}
 		s.offer()
 		return true
 	}
-	if !out.canPay(cost(s.status.Len)) {
+	if !out.canAnnounce(cost(s.status.Len)) {
 		return false
 	}
 	b, sent, err := s.sendBytes(link.Header{Kind: kindEager, Word: uint64(s.tag)}, s.status.Len)
 	if sent {
-		out.credit -= cost(len(b))
+		out.paidFor(1, len(b))
 		s.setReceipt(len(b))
 	} else if err == nil {
 		return false
@@ -244,6 +247,9 @@ func (s *send) onAnswer(word uint64) error {
 	if s.status.Pushed = a.pushed; a.pushed && s.chooser != nil {
 		s.chooser.retire() // a push has both cores copy already, and each byte only once
 	}
+	if a.outcome == delivered {
+		s.conn.tally.count(true, &s.status)
+	}
 	s.conn.sender.returnTicket(s.ticket, taken)
 	s.end(gotAnswer, err)
 	return nil
@@ -280,6 +286,9 @@ func (c *Conn) pieceOf(length int) int { return min(max(length/8&^63, c.maxPaylo
 
 // stream sends the next data frame, or reports that there is no room.
 func (s *send) stream() bool {
+	if s.goesLong() {
+		return s.streamLong()
+	}
 	p := &s.payload
 	switch data, sent, err := s.sendBytes(link.Header{Kind: kindData, Ticket: s.ticket, Word: uint64(p.offset)}, s.conn.pieceOf(s.status.Len)); {
 	case err != nil:

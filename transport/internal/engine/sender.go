@@ -19,6 +19,7 @@ type sender struct {
 
 	queue    list.List[send]
 	streams  list.List[send]
+	long     *send // the first of those, while it has a long frame open
 	relays   list.List[send]
 	choosers choosers
 	// Sends wait for GPU streams in a line for each tag, so that other tags pass.
@@ -76,6 +77,18 @@ func (out *sender) canPay(amount int64) bool {
 	return out.credit >= amount && out.conn.control.Empty()
 }
 
+// paidFor follows some eager messages, of so many bytes in all.
+func (out *sender) paidFor(messages, bytes int) {
+	out.credit -= int64(bytes + messages*messageOverhead)
+	out.conn.tally.sent[0].add(messages, bytes)
+}
+
+// canAnnounce is canPay for the first in the queue.
+func (out *sender) canAnnounce(amount int64) bool {
+	out.conn.noteWait(out.credit < amount)
+	return out.canPay(amount)
+}
+
 // mayGoAtOnce is canPay for a message that has not been queued.
 func (out *sender) mayGoAtOnce(amount int64) bool {
 	return out.queue.Empty() && out.waiting.Empty() && out.canPay(amount)
@@ -89,7 +102,7 @@ func (out *sender) sendAtOnce(tag Tag, b []byte) bool {
 	}
 	sent, _ := out.conn.link.Send(link.Header{Kind: kindEager, Word: uint64(tag)}, b)
 	if sent {
-		out.credit -= cost(len(b))
+		out.paidFor(1, len(b))
 	}
 	return sent
 }
@@ -110,7 +123,7 @@ func (out *sender) flush() (worked bool) {
 
 func (out *sender) stream(sends *list.List[send], frames int) (worked bool) {
 	for range frames {
-		if s := sends.First(); s == nil || !out.conn.control.Empty() || !s.stream() {
+		if s := sends.First(); s == nil || !out.conn.control.Empty() && s != out.long || !s.stream() {
 			break
 		}
 		worked = true

@@ -399,6 +399,8 @@ func (u *use) end(err error) {
 		u.window.users--
 		c.client.letGoIfUnused(u.window)
 	}
-	u.window, u.chooser = nil, nil
+	if u.window, u.chooser = nil, nil; err == nil {
+		c.tally.count(u.writes(), &u.status)
+	}
 	u.complete(err)
 }

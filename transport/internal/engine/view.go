@@ -134,6 +134,9 @@ func (m Message) giveBack() (err error) {
 	case c.life.ended() || offered.withdrawn || c.lane.Withdrawn(offered.ticket):
 		result, err = withdrawn, ErrWithdrawn
 	}
+	if err == nil {
+		c.tally.count(false, &Status{Len: m.Len, Path: link.Mapped})
+	}
 	c.receiver.dispose(m.probe.unclaim(), answer{outcome: result, path: link.Mapped})
 	return err
 }

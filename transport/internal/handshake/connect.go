@@ -27,6 +27,28 @@ const (
 // On success the link owns the socket; on failure this package closes it.
 type Setup func(ctx context.Context, socket net.Conn, role Role, ours engine.Limits) (link.Link, engine.Limits, error)
 
+// A Kit is the parts of a link, of which package auto puts several behind one port.
+type Kit struct {
+	// Wrap takes over a connection, and makes of it the socket that Setup needs.
+	Wrap  func(net.Conn, Role) (net.Conn, error)
+	Setup Setup
+	// Close frees what a listener's Setup has kept. It may be nil.
+	Close func() error
+}
+
+// ErrTryAnother marks the failure of a Setup after which the peer may come again for another link. It rejects nobody.
+var ErrTryAnother = errors.New("this link cannot be had")
+
+// An Explainer is a socket that knows why its connection has no better link.
+type Explainer interface{ NoBetterLink() error }
+
+// Serve makes a connection over one socket whose peer dials. cfg has passed Check.
+func Serve(ctx context.Context, socket net.Conn, cfg engine.Config, setup Setup) (*engine.Conn, error) {
+	ctx, cancel := withDeadline(ctx, cfg)
+	defer cancel()
+	return connect(ctx, socket, Listening, cfg, cfg.Limits(), setup)
+}
+
 // Dial makes a connection over the socket that dial returns. HandshakeTimeout
 // covers both steps. cfg has passed Check.
 func Dial(ctx context.Context, dial func(context.Context) (net.Conn, error), cfg engine.Config, setup Setup) (*engine.Conn, error) {
@@ -76,5 +98,9 @@ func connect(ctx context.Context, socket net.Conn, role Role, cfg engine.Config,
 		l.Stop()
 		return nil, errors.Join(ended(ctx), l.Close())
 	}
-	return engine.Open(l, cfg, theirs, wait.ThisProcess), nil
+	c := engine.Open(l, cfg, theirs, wait.ThisProcess)
+	if e, ok := socket.(Explainer); ok {
+		c.ExplainLink(e.NoBetterLink())
+	}
+	return c, nil
 }

@@ -26,6 +26,8 @@ type Magic string
 const (
 	SharedMemory Magic = "pinpool\x00"
 	Verbs        Magic = "pinpoolV"
+	TCP          Magic = "pinpoolT"
+	Auto         Magic = "pinpoolA"
 )
 
 // Capabilities says what an end can and will do. Unknown bits are ignored.

@@ -26,6 +26,7 @@ type Listener struct {
 	ready    chan *engine.Conn
 	// conns counts the connections and the handshakes that may become one.
 	conns atomic.Int64
+	books books
 
 	ctx    context.Context // ends with Close
 	cancel context.CancelFunc
@@ -149,7 +150,7 @@ func (l *Listener) admit(socket net.Conn) {
 		l.reject(err)
 		return
 	}
-	c.WhenGone(l.leavePlace)
+	l.books.open(c, l.leavePlace)
 	select {
 	case l.ready <- c:
 	case <-l.ctx.Done():
@@ -175,7 +176,10 @@ func (l *Listener) shakeHands(socket net.Conn, ours engine.Limits) (*engine.Conn
 }
 
 func (l *Listener) reject(err error) {
-	if l.cfg.OnReject != nil && l.ctx.Err() == nil {
+	if l.ctx.Err() != nil || errors.Is(err, ErrTryAnother) {
+		return
+	}
+	if l.books.rejected.Add(1); l.cfg.OnReject != nil {
 		l.cfg.OnReject(err)
 	}
 }

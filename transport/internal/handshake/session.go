@@ -85,6 +85,9 @@ func (s *Session) mac(sender Role, message []byte) []byte {
 	return h.Sum(nil)
 }
 
+// Token is one by which a side can show, over another socket, that it is that side of this session.
+func (s *Session) Token(of Role) []byte { return s.mac(of, []byte{denial}) }
+
 // Exchange sends a message, and returns the peer's.
 func (s *Session) Exchange(body []byte) ([]byte, error) {
 	// If the peer has refused and gone, its reason is the better error.

@@ -72,6 +72,8 @@ func (l *end) peerGone() bool { return l.cut || l.peer.link.stopped }
 // room lets a short frame fit where a long one does not.
 func (l *end) room(payload []byte) int { return min(1+len(payload)/256, l.setup.ringSize) }
 
+func (l *end) Kind() link.Kind { return link.SharedMemory }
+
 func (l *end) Peer() link.Peer { return link.Peer{} }
 func (l *end) MaxPayload() int { return eagerLimit }
 

@@ -37,6 +37,8 @@ type Transport struct {
 	SameMachine bool
 	// Unpinned says that its card is a stand-in, which loses registered pages that leave their file.
 	Unpinned bool
+	// Allocs is how often a round trip may allocate.
+	Allocs float64
 }
 
 var transports = map[string]*Transport{}
@@ -67,5 +69,5 @@ func (tr *Transport) run(t *testing.T, groups ...[]test) {
 // Conform checks what package transport promises while both ends behave.
 func (tr *Transport) Conform(t *testing.T) {
 	tr.run(t, messageTests, bufferTests, probeTests, requestTests, batchTests, rebindTests, limitTests,
-		creditTests, closeTests, panicTests, listenerTests, costTests, listTests, windowTests, viewTests, queueTests, serverTests)
+		creditTests, closeTests, panicTests, listenerTests, costTests, listTests, windowTests, viewTests, queueTests, serverTests, statsTests)
 }

@@ -1,4 +1,4 @@
-package verbs
+package handshake
 
 import (
 	"encoding/binary"

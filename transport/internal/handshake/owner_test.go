@@ -1,4 +1,4 @@
-package verbs
+package handshake
 
 import (
 	"errors"
@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/pinpool/pinpool/transport"
+	"github.com/pinpool/pinpool/internal/link"
 )
 
 func TestLoopbackPeerMustBeTheSameUser(t *testing.T) {
@@ -29,11 +29,11 @@ func TestLoopbackPeerMustBeTheSameUser(t *testing.T) {
 	if err := checkOwner(accepted, os.Geteuid()); err != nil {
 		t.Errorf("the same user: %v", err)
 	}
-	if err := checkOwner(accepted, os.Geteuid()+1); !errors.Is(err, transport.ErrRejected) {
+	if err := checkOwner(accepted, os.Geteuid()+1); !errors.Is(err, link.ErrRejected) {
 		t.Errorf("another user: %v, want ErrRejected", err)
 	}
 	_ = dialled.Close()
-	if err := checkOwner(accepted, 0); !errors.Is(err, transport.ErrRejected) {
+	if err := checkOwner(accepted, 0); !errors.Is(err, link.ErrRejected) {
 		t.Errorf("a closed socket passes for root's: %v", err)
 	}
 }
