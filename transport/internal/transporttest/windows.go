@@ -327,10 +327,7 @@ func windowsAllocateNothing(f *Fixture) {
 		f.Must(err)
 		w.Revoke()
 	}
-	for range 100 { // the owner makes some windows before it looks for those that have come back
-		round()
-	}
-	if allocs := testing.AllocsPerRun(100, round); allocs > 0 && f.Transport.Path(Pool) != transport.PathPipelined { // asking the kernel about a mapping allocates
+	if allocs := steadyAllocs(100, round); allocs > 0 && f.Transport.Path(Pool) != transport.PathPipelined { // asking the kernel about a mapping allocates
 		f.Errorf("%v allocations for each window", allocs)
 	}
 }
