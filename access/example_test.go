@@ -1,6 +1,7 @@
 package access_test
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log"
@@ -30,4 +31,16 @@ func Example() {
 	// r-- shared memory
 	// to send: <nil>
 	// to receive: its protection forbids writing
+}
+
+// Flags are words in JSON and in logs.
+func ExampleFlags_MarshalText() {
+	text, err := json.Marshal(access.RemoteRead)
+	if err != nil {
+		log.Fatal(err)
+	}
+	var back access.Flags
+	err = json.Unmarshal(text, &back)
+	fmt.Println(string(text), back == access.RemoteRead, err)
+	// Output: "remote-read" true <nil>
 }

@@ -80,6 +80,28 @@ func ExampleConn_Expose() {
 	// true
 }
 
+// What is wrong with a read is its result, and the connection lives on.
+func ExampleConn_StartRead() {
+	owner, reader := connect()
+	defer owner.Close()
+	defer reader.Close()
+
+	window, err := owner.Expose(transport.Bytes([]byte("short")), access.RemoteRead)
+	check(err)
+	defer window.Revoke()
+
+	for _, offset := range []int{100, 1} {
+		read, err := reader.StartRead(window.ID(), []transport.Extent{{Offset: offset, Len: 4}}, transport.Bytes(make([]byte, 4)))
+		check(err)
+		_, err = read.Wait(ctx)
+		read.Free()
+		fmt.Println(offset, errors.Is(err, transport.ErrInvalid))
+	}
+	// Output:
+	// 100 true
+	// 1 false
+}
+
 func ExampleConn_StartWrite() {
 	owner, writer := connect()
 	defer owner.Close()
@@ -155,6 +177,28 @@ func ExampleQueue() {
 	// Output:
 	// 7 says hello
 	// 7 has ended
+}
+
+// A queue reports the end of each request under a key of your choice.
+func ExampleQueue_Add() {
+	queue := transport.NewQueue()
+	defer queue.Close()
+	client, server := connect()
+	defer client.Close()
+	defer server.Close()
+
+	recv, err := server.StartRecv(1, transport.Bytes(make([]byte, 100)))
+	check(err)
+	check(queue.Add(recv, 42))
+	check(client.Send(ctx, 1, []byte("hello")))
+
+	events := make([]transport.Event, 1)
+	_, err = queue.Wait(ctx, events)
+	check(err)
+	e := events[0]
+	defer e.Request.Free()
+	fmt.Println(e.Key, e.Kind == transport.EventCompleted, e.Status.Len, e.Err)
+	// Output: 42 true 5 <nil>
 }
 
 // After a timeout, a late reply holds up neither side.

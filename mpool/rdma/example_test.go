@@ -45,3 +45,31 @@ func ExampleList() {
 		}
 	}
 }
+
+func ExamplePort_Gbps() {
+	fmt.Println(rdma.Port{Rate: "400 Gb/sec (4X NDR)"}.Gbps())
+	// Output: 400
+}
+
+// List the partitions that a verbs connection could use.
+func ExamplePort_PKeys() {
+	for _, device := range rdma.List() {
+		if !device.RC {
+			continue
+		}
+		for _, port := range device.Ports {
+			for index, key := range port.PKeys() {
+				fmt.Printf("%s port %d: %#x at %d\n", device.Name, port.Number, key, index)
+			}
+		}
+	}
+}
+
+func ExampleDevice_Config() {
+	device, err := rdma.Open("", rdma.Config{RelaxedOrdering: true})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer device.Close()
+	fmt.Println(device.Config().RelaxedOrdering)
+}

@@ -6,6 +6,7 @@ import (
 	"log"
 	"os"
 
+	"github.com/pinpool/pinpool/numa"
 	"github.com/pinpool/pinpool/transport/verbs"
 )
 
@@ -38,4 +39,19 @@ func Example() {
 	defer conn.Close()
 	n, err := conn.Recv(ctx, 7, make([]byte, 1<<20))
 	fmt.Println(n, err)
+}
+
+// A listener in an InfiniBand partition, on a card near NUMA node 1, whose peers may write into its windows.
+func ExampleConfig() {
+	listener, err := verbs.Listen(":7471", verbs.Config{
+		Secret:    []byte(os.Getenv("JOB_SECRET")),
+		Near:      numa.On(1),
+		PKey:      0x8012,
+		RouterLID: 7, // for peers in another subnet
+		AllowPush: true,
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer listener.Close()
 }
