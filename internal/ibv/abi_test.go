@@ -97,6 +97,8 @@ func TestDeclarationsMatchVerbsHeader(t *testing.T) {
 		"IBV_SEND_SOLICITED":                uintptr(Solicited),
 		"IBV_SEND_INLINE":                   uintptr(Inline),
 		"IBV_WC_SUCCESS":                    uintptr(Success),
+		"IBV_WC_LOC_QP_OP_ERR":              uintptr(LocalFault),
+		"IBV_WC_REM_OP_ERR":                 uintptr(RemoteFault),
 		"IBV_WC_WR_FLUSH_ERR":               uintptr(Flushed),
 		"IBV_WC_REM_ACCESS_ERR":             uintptr(RemoteAccess),
 		"IBV_WC_RETRY_EXC_ERR":              uintptr(RetryExceeded),

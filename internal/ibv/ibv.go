@@ -134,8 +134,10 @@ type Status uint32
 // The outcomes that callers tell apart have the values of enum ibv_wc_status.
 const (
 	Success       Status = 0
+	LocalFault    Status = 2
 	Flushed       Status = 5
 	RemoteAccess  Status = 10
+	RemoteFault   Status = 11
 	RetryExceeded Status = 12
 )
 

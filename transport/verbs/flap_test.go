@@ -10,7 +10,8 @@ import (
 	"github.com/pinpool/pinpool/transport"
 )
 
-// The TCP connections are on loopback and stay up, so only the port's event can end the requests.
+// The TCP connections are on loopback and stay up, so only the port's event can end an idle connection.
+// On a busy one the device may fail a request before it says that the port is down.
 func TestLinkGoesDownAndUpUnderLoad(t *testing.T) {
 	needGuest(t)
 	shell(t, "ip link add flap0 type dummy; ip addr add 192.0.2.1/24 dev flap0; ip link set flap0 up; rdma link add flap0 type rxe netdev flap0")
@@ -19,11 +20,18 @@ func TestLinkGoesDownAndUpUnderLoad(t *testing.T) {
 		l := listen(t, loopback, on("flap0"))
 		for range 2 {
 			eventually(t, func() bool { // until the port has its address again
-				from, err := Dial(t.Context(), l.Addr().String(), on("flap0"))
-				if err == nil {
-					loadUntilDown(t, from, accept(t, l))
+				idle, err := Dial(t.Context(), l.Addr().String(), on("flap0"))
+				if err != nil {
+					return false
 				}
-				return err == nil
+				defer idle.Close()
+				accept(t, l)
+				from, err := Dial(t.Context(), l.Addr().String(), on("flap0"))
+				check(t, err)
+				loadUntilDown(t, from, accept(t, l))
+				_, err = idle.Recv(t.Context(), 1, nil)
+				wantError(t, err, rdma.ErrPortDown, "port 1 of flap0")
+				return true
 			})
 			shell(t, "ip link set flap0 up")
 		}
@@ -35,6 +43,7 @@ func TestLinkGoesDownAndUpUnderLoad(t *testing.T) {
 }
 
 func loadUntilDown(t *testing.T, from, to *transport.Conn) {
+	defer from.Close()
 	var load, started sync.WaitGroup
 	ends := make(chan error, 4)
 	for tag, size := range []int{100, 100_000} {
@@ -61,6 +70,6 @@ func loadUntilDown(t *testing.T, from, to *transport.Conn) {
 	shell(t, "ip link set flap0 down")
 	load.Wait()
 	for range cap(ends) {
-		wantError(t, <-ends, rdma.ErrPortDown, "port 1 of flap0")
+		wantError(t, <-ends, transport.ErrPeerLost, "")
 	}
 }

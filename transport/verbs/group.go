@@ -224,7 +224,9 @@ func errorOf(s ibv.Status) error {
 	case ibv.RetryExceeded:
 		return fmt.Errorf("%w: %w", link.ErrPeerLost, errNoAnswer)
 	case ibv.Flushed:
-		return fmt.Errorf("%w: the device ended the queue pair, after a fault or a request that it refused", link.ErrPeerLost)
+		return fmt.Errorf("%w: the device ended the queue pair, after a fault, the loss of its link or a request that it refused", link.ErrPeerLost)
+	case ibv.LocalFault, ibv.RemoteFault: // of a device, so the peer is not to blame
+		return fmt.Errorf("%w: the device reports: %v; check the link and the kernel's log", link.ErrPeerLost, s)
 	case ibv.RemoteAccess:
 		// The kernel can end a dying process's keys before its queue pair and its
 		// socket, so a crash and a lie look the same.
