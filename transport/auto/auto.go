@@ -128,8 +128,8 @@ func Dial(ctx context.Context, address string, cfg Config) (*transport.Conn, err
 	if err != nil {
 		return nil, err
 	}
-	defer e.verbs.Close() // a connection holds its own device
-	var passed error      // why each faster link was
+	defer func() { _ = e.verbs.Close() }() // a connection holds its own device
+	var passed error                       // why each faster link was
 	for _, kind := range kinds {
 		why := e.rulesOut(kind)
 		if why == nil && kind == transport.LinkVerbs {

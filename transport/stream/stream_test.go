@@ -366,8 +366,6 @@ func TestIdleStreamIsSmall(t *testing.T) {
 	f.Eventually(func() error {
 		if each := (heap() - before) / count; each > 2*most {
 			return fmt.Errorf("a stream that waits in Read holds %d bytes", each)
-		} else {
-			f.Log(each)
 		}
 		return nil
 	})

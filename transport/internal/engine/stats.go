@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/pinpool/pinpool/internal/link"
@@ -32,18 +33,18 @@ var FallbackReasons = [...]FallbackReason{NoDirectPath, PeerChose, ShortPieces, 
 
 // reasonOf returns an index into FallbackReasons.
 func reasonOf(fallback error) int {
-	switch fallback { //nolint:errorlint // these are never wrapped
-	case errNoLane:
-		return 0
-	case errSenderChose, errReceiverChose, errOwnerServes:
-		return 1
-	case errFineGrained:
-		return 2
+	reason := OwnMemory
+	switch {
+	case errors.Is(fallback, errNoLane):
+		reason = NoDirectPath
+	case errors.Is(fallback, errSenderChose), errors.Is(fallback, errReceiverChose), errors.Is(fallback, errOwnerServes):
+		reason = PeerChose
+	case errors.Is(fallback, errFineGrained):
+		reason = ShortPieces
+	case errors.Is(fallback, ErrLimit):
+		reason = AtLimit
 	}
-	if errors.Is(fallback, ErrLimit) {
-		return 3
-	}
-	return 4
+	return slices.Index(FallbackReasons[:], reason)
 }
 
 // A tally is Stats as a connection keeps it. Eager messages come first, and are counted as they leave and arrive.
