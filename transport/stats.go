@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/pinpool/pinpool/internal/link"
+	"github.com/pinpool/pinpool/internal/readable"
 	"github.com/pinpool/pinpool/transport/internal/engine"
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
@@ -75,5 +76,5 @@ type Link struct {
 // Link says what carries the connection.
 func (c *Conn) Link() Link {
 	kind, noBetter := c.engine().Link()
-	return Link{kind, noBetter}
+	return Link{kind, readable.Error(noBetter)}
 }

@@ -57,7 +57,7 @@ type Link interface {
 	Sleep() error
 
 	// Shutdown marks the end of this side's frames. The engine repeats it, and
-	// keeps calling Peek, until it reports that Stop would lose none of them.
+	// keeps calling Peek, until it reports that Stop would lose none of them, or the peer has gone.
 	Shutdown() (flushed bool, err error)
 	// Stop ends all transfers and makes Sleep fail. When it returns, this side
 	// touches no buffer any more, and the peer cannot accept anything that it

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport"
@@ -27,6 +29,12 @@ type attempt struct {
 // NoBetterLink implements handshake.Explainer.
 func (a *attempt) NoBetterLink() error { return a.passed }
 
+// awaitEnd lets the listener give this attempt up, so that the next does not compete with it for Config.MaxConns.
+func (a *attempt) awaitEnd() {
+	_ = a.SetReadDeadline(time.Now().Add(time.Second))
+	_, _ = io.Copy(io.Discard, a.Conn)
+}
+
 // maxReason fits a message of the handshake.
 const maxReason = 1000
 
@@ -40,6 +48,11 @@ func textOf(err error) []byte {
 // setup is a handshake.Setup.
 func (e *end) setup(ctx context.Context, socket net.Conn, role handshake.Role, ours engine.Limits) (l link.Link, theirs engine.Limits, err error) {
 	a := socket.(*attempt)
+	defer func() {
+		if err != nil && a.admitted && ctx.Err() == nil {
+			a.awaitEnd()
+		}
+	}()
 	s, err := handshake.Authenticate(a, role, handshake.Hello{Magic: handshake.Auto, Terms: handshake.Terms{Limits: ours}}, e.admission.Secret)
 	if err == nil {
 		err = e.agree(s, a, role)
@@ -49,7 +62,7 @@ func (e *end) setup(ctx context.Context, socket net.Conn, role handshake.Role, o
 	}
 	switch a.kind {
 	case transport.LinkShm:
-		l, theirs, err = e.share(ctx, s, role, ours)
+		l, theirs, err = e.share(ctx, s, a.RemoteAddr(), role, ours)
 	case transport.LinkVerbs:
 		l, theirs, err = e.verbs.Setup(ctx, a.Conn, role, ours)
 	default:
@@ -74,7 +87,7 @@ func (e *end) agree(s *handshake.Session, a *attempt, role handshake.Role) error
 		}
 		return err
 	}
-	if err := e.admission.Admit(a); err != nil {
+	if err := e.admission.Admit(a.Conn); err != nil {
 		s.Refuse(err)
 		return err
 	}

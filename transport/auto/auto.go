@@ -59,14 +59,14 @@ func newEnd(cfg Config) (*end, error) {
 	if cfg.Require == transport.LinkVerbs && cfg.TLS != nil {
 		return nil, fmt.Errorf("auto: Config.Require is %q, but %w", cfg.Require, errNotEncrypted)
 	}
-	e := &end{Config: cfg, admission: handshake.Admission{Secret: slices.Clone(cfg.Secret), Insecure: cfg.Insecure || handshake.VerifiesClients(cfg.TLS)}}
+	e := &end{Config: cfg, admission: handshake.Admission{Secret: slices.Clone(cfg.Secret), Insecure: cfg.Insecure, TLS: cfg.TLS}}
 	cfg.Shm.Config, cfg.Verbs.Config, cfg.Verbs.Secret, cfg.Verbs.Insecure = cfg.Config, cfg.Config, cfg.Secret, cfg.Insecure
 	var err error
-	if e.tcp, err = (tcp.Config{Config: cfg.Config, Secret: cfg.Secret, Insecure: cfg.Insecure, TLS: cfg.TLS}).Kit(); err == nil {
-		e.shm, err = cfg.Shm.Kit()
+	if e.tcp, err = handshake.KitOf(tcp.Config{Config: cfg.Config, Secret: cfg.Secret, Insecure: cfg.Insecure, TLS: cfg.TLS}); err == nil {
+		e.shm, err = handshake.KitOf(cfg.Shm)
 	}
 	if err == nil {
-		e.verbs, err = cfg.Verbs.Kit()
+		e.verbs, err = handshake.KitOf(cfg.Verbs)
 	}
 	return e, err
 }
@@ -94,6 +94,9 @@ func Listen(address string, cfg Config) (*transport.Listener, error) {
 		if _, err := rdma.ActivePorts(cfg.Verbs.DeviceName, cfg.Verbs.Port); err != nil {
 			return nil, err
 		}
+	}
+	if err := checkSocketDir(cfg.SocketDir); err != nil {
+		return nil, err
 	}
 	sockets, err := e.admission.ListenTCP(address)
 	if err != nil {

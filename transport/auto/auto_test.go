@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"net"
 	"net/http"
@@ -58,6 +59,12 @@ func connect(f *tt.Fixture, listening, dialling Config) (transport.Link, error) 
 	if ours.Kind != theirs.Kind || (ours.Fallback == nil) != (theirs.Fallback == nil) || l.Stats().Rejected != 0 {
 		f.Errorf("the dialler has %+v, and the listener %+v and %+v", ours, theirs, l.Stats())
 	}
+	if addr := client.Peer().Addr; addr != l.Addr().String() || !strings.HasPrefix(server.Peer().Addr, "127.0.0.1:") {
+		f.Errorf("the dialler's peer is at %q, and the listener's at %q", addr, server.Peer().Addr)
+	}
+	if text, err := json.Marshal(ours); err != nil || bytes.Contains(text, []byte("{}")) {
+		f.Errorf("as JSON the link is %s (error: %v)", text, err)
+	}
 	return ours, nil
 }
 
@@ -78,13 +85,19 @@ func TestChoice(t *testing.T) {
 	fixture(t).LeavesNothing(func(f *tt.Fixture) {
 		dir := t.TempDir()
 		wantLink(f, Config{SocketDir: dir}, Config{}, transport.LinkShm)
-		wantLink(f, Config{Secret: secret, SocketDir: "/nowhere"}, Config{Secret: secret, Require: transport.LinkShm}, transport.LinkShm)
+		wantLink(f, Config{Secret: secret}, Config{Secret: secret, Require: transport.LinkShm}, transport.LinkShm)
 		wantLink(f, Config{}, Config{Require: transport.LinkTCP}, transport.LinkTCP)
 		wantLink(f, Config{Require: transport.LinkTCP}, Config{}, transport.LinkTCP, "shm: the listener says", "Config.Require", "verbs: ")
 		if left, err := os.ReadDir(dir); err != nil || len(left) > 0 {
 			f.Errorf("it leaves %v (error: %v)", left, err)
 		}
 	})
+}
+
+func TestTriesDoNotCompeteForTheLastPlace(t *testing.T) {
+	for range 50 {
+		wantLink(fixture(t), Config{Config: transport.Config{MaxConns: 1}, Require: transport.LinkTCP}, Config{}, transport.LinkTCP, "shm: ")
+	}
 }
 
 func TestRefusals(t *testing.T) {
@@ -98,9 +111,11 @@ func TestRefusals(t *testing.T) {
 		}
 	}
 	for says, cfg := range map[string]Config{
-		"Config.Secret":  {},
-		"Config.Require": {Insecure: true, Require: "rdma"},
-		"cannot encrypt": {Insecure: true, Require: transport.LinkVerbs, TLS: new(tls.Config)},
+		"Config.Secret":    {},
+		"Config.SocketDir": {Insecure: true, SocketDir: "/nowhere"},
+		"at most 67 bytes": {Insecure: true, SocketDir: t.TempDir() + "/" + strings.Repeat("x", 68)},
+		"Config.Require":   {Insecure: true, Require: "rdma"},
+		"cannot encrypt":   {Insecure: true, Require: transport.LinkVerbs, TLS: new(tls.Config)},
 	} {
 		if _, err := Listen(":0", cfg); err == nil || !strings.Contains(err.Error(), says) {
 			t.Errorf("got %v, want %q", err, says)

@@ -15,6 +15,7 @@ import (
 	"github.com/pinpool/pinpool/internal/testenv"
 	"github.com/pinpool/pinpool/transport"
 	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
+	"github.com/pinpool/pinpool/transport/verbs"
 )
 
 // contained dials from its own namespaces. Its TCP connections are sockets of the test's network, as if a bridge joined the two.
@@ -61,7 +62,7 @@ func TestAcrossNamespaces(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f, dir := fixture(t), tt.OpenDir(t, os.TempDir())
-			l, err := Listen(loopback, Config{Secret: secret, SocketDir: dir})
+			l, err := Listen(loopback, Config{Secret: secret, SocketDir: dir, Verbs: verbs.Config{DeviceName: "none"}})
 			f.Must(err)
 			defer l.Close()
 			cmd := contained.Command(t, testenv.Confinement{}, map[bool]string{true: dir}[c.hidesDir], l.Addr().String())

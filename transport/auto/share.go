@@ -34,8 +34,20 @@ var bootID = func() []byte {
 	return id
 }
 
-// share makes a link of shared memory.
-func (e *end) share(ctx context.Context, s *handshake.Session, role handshake.Role, ours engine.Limits) (link.Link, engine.Limits, error) {
+// checkSocketDir leaves the default alone, which a container may lack.
+func checkSocketDir(dir string) error {
+	if dir == "" {
+		return nil
+	}
+	l, err := net.Listen(unixNetwork, filepath.Join(dir, namePrefix+rand.Text()))
+	if err != nil {
+		return fmt.Errorf("auto: Config.SocketDir: %w; give a directory that this user can write to, with a path of at most 67 bytes", err)
+	}
+	return l.Close()
+}
+
+// share makes a link of shared memory to the peer of a session.
+func (e *end) share(ctx context.Context, s *handshake.Session, peer net.Addr, role handshake.Role, ours engine.Limits) (link.Link, engine.Limits, error) {
 	var none engine.Limits
 	boot := bootID()
 	theirBoot, err := s.Exchange(boot)
@@ -58,7 +70,7 @@ func (e *end) share(ctx context.Context, s *handshake.Session, role handshake.Ro
 	if err = showTokens(conn, s, role); err != nil {
 		return nil, none, errors.Join(err, conn.Close())
 	}
-	socket, _ := e.shm.Wrap(conn, role) // it cannot fail
+	socket, _ := e.shm.Wrap(handshake.Met{UnixConn: conn.(*net.UnixConn), Through: peer.String()}, role) // it cannot fail
 	l, theirs, err := e.shm.Setup(ctx, socket, role, ours)
 	if err != nil {
 		_ = socket.Close()

@@ -21,7 +21,6 @@
 package shm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -85,12 +84,14 @@ func Listen(path string, cfg Config) (*transport.Listener, error) {
 	return (*transport.Listener)(handshake.Listen(sockets, engine.Config(cfg.Config), cfg.setup)), nil
 }
 
-// Kit is how package auto makes this link. It is of no use to other callers.
-func (cfg Config) Kit() (handshake.Kit, error) {
+func init() {
 	wrap := func(conn net.Conn, _ handshake.Role) (net.Conn, error) {
-		return newSocket(conn.(*net.UnixConn), cmp.Or(conn.LocalAddr().String(), conn.RemoteAddr().String())), nil
+		met := conn.(handshake.Met)
+		return newSocket(met.UnixConn, met.Through), nil
 	}
-	return handshake.Kit{Wrap: wrap, Setup: cfg.setup}, cfg.check("@")
+	handshake.OfferKit(func(cfg Config) (handshake.Kit, error) {
+		return handshake.Kit{Wrap: wrap, Setup: cfg.setup}, cfg.check("@")
+	})
 }
 
 // Dial connects to the listener at path. ctx bounds only the connecting.

@@ -76,7 +76,7 @@ func (c *conn) CloseWrite() error {
 	return c.opError("close", c.writer.close())
 }
 
-// Close delivers all that Write has counted, as [transport.Conn.Close] does.
+// Close delivers all that Write has counted, or fails after Config.CloseTimeout, as [transport.Conn.Close] does.
 func (c *conn) Close() error {
 	if c.closed.Swap(true) {
 		return c.opError("close", net.ErrClosed)

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"cmp"
 	"errors"
 	"syscall"
 
@@ -25,6 +26,7 @@ type calls struct {
 	buffers [2][]byte
 	n       int
 	err     error
+	lost    error // the first, since a socket tells the cause only once
 }
 
 func newCalls(raw syscall.RawConn) *calls {
@@ -54,5 +56,6 @@ func (c *calls) do(call func(fd uintptr), first, second []byte) (int, error) {
 	case errors.Is(c.err, unix.EFAULT):
 		return 0, safecopy.ErrFault
 	}
-	return 0, handshake.Lost(c.err)
+	c.lost = cmp.Or(c.lost, handshake.Lost(c.err))
+	return 0, c.lost
 }

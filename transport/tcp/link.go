@@ -23,7 +23,6 @@ type socketLink struct {
 	wanted      chan struct{} // has a token once Sleep is to wait for the socket
 	stopped     chan struct{}
 	awaitsRoom  atomic.Bool // a goroutine does
-	lookAgain   *time.Timer // interrupts Sleep
 	hasBytes    func(fd uintptr) bool
 	readability [1]unix.PollFd
 }
@@ -31,8 +30,6 @@ type socketLink struct {
 func newLink(s *socket) *socketLink {
 	l, calls := &socketLink{socket: s, wanted: make(chan struct{}, 1), stopped: make(chan struct{})}, newCalls(s.raw)
 	l.in.stream, l.out.stream = calls, calls
-	l.lookAgain = time.AfterFunc(time.Hour, l.interrupt)
-	l.lookAgain.Stop()
 	l.hasBytes = func(fd uintptr) bool { return isReady(&l.readability, fd, unix.POLLIN) }
 	return l
 }
@@ -130,24 +127,17 @@ func (l *socketLink) Sleep() error {
 	return handshake.Lost(err)
 }
 
-// Shutdown is done when the peer's kernel has acknowledged the last byte. Behind pumps only the peer's own end tells that.
+// Shutdown is never done by itself: the peer closes the socket when it has read the last frame, which ends the connection.
+// An acknowledgement would not do, since it may be a proxy's, which drops what it holds if this end is gone.
 func (l *socketLink) Shutdown() (flushed bool, err error) {
 	if !l.out.ended {
 		l.out.ended, err = l.out.send(link.Header{}, last, nil)
 	}
-	if l.watchRoom(); err != nil || !l.out.ended || !l.out.idle() || l.socket.written != nil {
-		return false, err
-	}
-	var unacknowledged int
-	if failed := l.socket.raw.Control(func(fd uintptr) { unacknowledged, err = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) }); failed != nil {
-		return false, handshake.Lost(failed)
-	}
-	l.lookAgain.Reset(time.Millisecond) // no event tells
-	return err == nil && unacknowledged == 0, nil
+	l.watchRoom()
+	return false, err
 }
 
 func (l *socketLink) Stop() {
-	l.lookAgain.Stop()
 	close(l.stopped)
 	l.socket.stop()
 }

@@ -18,15 +18,14 @@ import (
 	"github.com/pinpool/pinpool/transport/internal/handshake"
 )
 
-// maxSilence is how long a TCP peer may acknowledge nothing. Only tests change it.
-var maxSilence = 15 * time.Second
-
 // A socket is a stream that can be read and written without waiting, as a link has to. A connection that has
 // no descriptor of its own, such as one with TLS, gets a pair of Unix sockets and two goroutines that copy.
 type socket struct {
 	net.Conn // with the descriptor
 	raw      syscall.RawConn
-	outer    net.Conn // as it was given
+	outer    net.Conn    // as it was given
+	tls      *tls.Conn   // over outer, if there is one
+	silence  *time.Timer // nil unless outer is TCP
 
 	pumps   sync.WaitGroup
 	written chan struct{} // closed when all is copied to outer; nil without pumps
@@ -36,14 +35,15 @@ type socket struct {
 // newSocket takes conn over.
 func newSocket(conn net.Conn, withTLS *tls.Config, role handshake.Role) (net.Conn, error) {
 	s := &socket{Conn: conn, outer: conn}
-	err := limitSilence(conn)
-	_, isTCP := conn.(*net.TCPConn) // a type that embeds one may do more in its Read and Write
+	tcp, isTCP := conn.(*net.TCPConn) // a type that embeds one may do more in its Read and Write
+	var err error
 	switch {
-	case err != nil:
 	case withTLS != nil && role == handshake.Dialling:
-		err = s.pump(tls.Client(conn, withTLS))
+		s.tls = tls.Client(conn, withTLS)
+		err = s.pump(s.tls)
 	case withTLS != nil:
-		err = s.pump(tls.Server(conn, withTLS))
+		s.tls = tls.Server(conn, withTLS)
+		err = s.pump(s.tls)
 	case !isTCP:
 		err = s.pump(conn)
 	}
@@ -53,23 +53,14 @@ func newSocket(conn net.Conn, withTLS *tls.Config, role handshake.Role) (net.Con
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("tcp: %w", err), conn.Close())
 	}
+	if isTCP {
+		s.limitSilence(tcp, maxSilence)
+	}
 	return s, nil
 }
 
-// limitSilence covers the time while bytes are unacknowledged, which keep-alive does not.
-func limitSilence(conn net.Conn) error {
-	tcp, ok := conn.(*net.TCPConn)
-	if !ok {
-		return nil
-	}
-	raw, err := tcp.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return raw.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(maxSilence.Milliseconds())) // a sandbox may lack it
-	})
-}
+// lastFrames is how long a connection is still read once it cannot be written.
+const lastFrames = 10 * time.Second
 
 func (s *socket) pump(stream io.ReadWriter) error {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
@@ -97,7 +88,9 @@ func (s *socket) pump(stream io.ReadWriter) error {
 	s.pumps.Go(func() {
 		defer close(s.written)
 		if _, err := io.Copy(stream, far); err != nil {
-			_ = far.CloseRead()
+			// The engine learns of it from the other pump, after the frames that have arrived.
+			_ = s.outer.SetReadDeadline(time.Now().Add(lastFrames))
+			_, _ = io.Copy(io.Discard, far)
 		}
 	})
 	return nil
@@ -116,7 +109,12 @@ func (s *socket) SyscallConn() (syscall.RawConn, error) { return s.raw, nil }
 func (s *socket) LocalAddr() net.Addr  { return s.outer.LocalAddr() }
 func (s *socket) RemoteAddr() net.Addr { return s.outer.RemoteAddr() }
 
-// Explain adds to the loss of the peer what has ended the copying.
+// Certified implements handshake.Certifier.
+func (s *socket) Certified() bool {
+	return s.tls != nil && len(s.tls.ConnectionState().VerifiedChains) > 0
+}
+
+// Explain adds to the loss of the peer what has ended the copying, or the silence.
 func (s *socket) Explain(err error) error {
 	cause := s.failure.Load()
 	switch {
@@ -146,4 +144,8 @@ func (s *socket) Close() error {
 }
 
 // stop does not wait for the pumps, which then end.
-func (s *socket) stop() { _, _ = s.Conn.Close(), s.outer.Close() }
+func (s *socket) stop() {
+	if _, _ = s.Conn.Close(), s.outer.Close(); s.silence != nil {
+		s.silence.Stop()
+	}
+}

@@ -105,10 +105,11 @@ func (cfg Config) dial(ctx context.Context, connect func(context.Context) (net.C
 	return (*transport.Conn)(c), err
 }
 
-// Kit is how package auto makes this link. It is of no use to other callers.
-func (cfg Config) Kit() (handshake.Kit, error) {
-	err := cfg.check()
-	return handshake.Kit{Wrap: cfg.wrap, Setup: cfg.setup}, err
+func init() {
+	handshake.OfferKit(func(cfg Config) (handshake.Kit, error) {
+		err := cfg.check()
+		return handshake.Kit{Wrap: cfg.wrap, Setup: cfg.setup}, err
+	})
 }
 
 func (cfg Config) wrap(conn net.Conn, role handshake.Role) (net.Conn, error) {
@@ -122,7 +123,7 @@ func (cfg *Config) check() error {
 }
 
 func (cfg Config) admission() handshake.Admission {
-	return handshake.Admission{Secret: cfg.Secret, Insecure: cfg.Insecure || handshake.VerifiesClients(cfg.TLS)}
+	return handshake.Admission{Secret: cfg.Secret, Insecure: cfg.Insecure, TLS: cfg.TLS}
 }
 
 // setup is a handshake.Setup.

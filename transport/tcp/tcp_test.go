@@ -6,14 +6,10 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/pinpool/pinpool/internal/testenv"
 	"github.com/pinpool/pinpool/transport"
 	tt "github.com/pinpool/pinpool/transport/internal/transporttest"
 )
@@ -50,6 +46,8 @@ func TestOverAPipe(t *testing.T) {
 func TestWhoIsLetIn(t *testing.T) {
 	mutual := certified(1)
 	mutual.ClientAuth = tls.RequireAndVerifyClientCert
+	lax := mutual.Clone()
+	lax.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) { return certified(1), nil }
 	nameless := certified(1)
 	nameless.Certificates = nil
 	for name, c := range map[string]struct {
@@ -62,6 +60,8 @@ func TestWhoIsLetIn(t *testing.T) {
 		"the same under TLS":    {Config{Secret: secret, TLS: certified(1)}, Config{TLS: certified(1)}, transport.ErrRejected, "Config.Secret"},
 		"certificates":          {Config{TLS: mutual}, Config{TLS: certified(1)}, nil, ""},
 		"no certificate":        {Config{TLS: mutual}, Config{TLS: nameless}, transport.ErrPeerLost, "certificate"},
+		"a lax second config":   {Config{TLS: lax}, Config{TLS: nameless}, transport.ErrRejected, "GetConfigForClient"},
+		"TLS at the other end":  {Config{TLS: certified(1)}, Config{}, transport.ErrPeerLost, "both ends use TLS"},
 		"an unknown server":     {Config{TLS: certified(2)}, Config{TLS: certified(1)}, transport.ErrPeerLost, "certificate"},
 		"TLS at one end":        {Config{}, Config{TLS: certified(1)}, transport.ErrProtocol, "Config.TLS"},
 		"a secret that is weak": {Config{}, Config{Secret: secret[:4]}, nil, "at least 16"},
@@ -91,42 +91,47 @@ func TestWhoIsLetIn(t *testing.T) {
 func TestStrangersHoldUpNobody(t *testing.T) {
 	f, rejected := plain.Fixture(t), make(chan error, 2)
 	l := f.Listen(transport.Config{HandshakeTimeout: time.Second, OnReject: func(err error) { rejected <- err }})
-	for _, says := range []string{"pinp", "GET / HTTP/1.1\r\n\r\n"} {
+	say := func(text string) {
 		stranger, err := net.Dial("tcp", l.Addr().String())
 		f.Must(err)
-		defer stranger.Close()
-		_, err = stranger.Write([]byte(says))
+		f.Cleanup(func() { _ = stranger.Close() })
+		_, err = stranger.Write([]byte(text))
 		f.Must(err)
 	}
+	for text, want := range map[string]string{
+		"GET / HTTP/1.1\r\n\r\n": "does not speak pinpool's protocol",
+		"ping\r\n":               "does not speak pinpool's protocol",
+		"\x16\x03\x01":           "Config.TLS",
+		"pinpoolA":               "it uses package auto, and this end tcp",
+	} {
+		say(text)
+		wantError(t, <-rejected, transport.ErrProtocol, want)
+	}
+	say("pinp")
 	client, err := plain.Dial(f.Ctx, l.Addr().String(), transport.Config{})
 	f.Must(err)
 	defer client.Close()
 	f.Works(client, f.Accept(l))
-	wantError(t, <-rejected, transport.ErrProtocol, "does not speak pinpool's protocol")
 	wantError(t, <-rejected, context.DeadlineExceeded, "HandshakeTimeout")
 }
 
-func TestCutCable(t *testing.T) {
-	// The thread keeps a network of its own, and ends with the test.
-	runtime.LockOSThread()
-	testenv.Need(t, testenv.Root, unix.Unshare(unix.CLONE_NEWNET))
-	defer func(old time.Duration) { maxSilence = old }(maxSilence)
-	maxSilence = 500 * time.Millisecond
+func TestTheEndOfTheListenerUnderneath(t *testing.T) {
 	f := plain.Fixture(t)
-	control, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	under, err := net.Listen("tcp", loopback)
 	f.Must(err)
-	defer unix.Close(control)
-	setFlags := func(flags uint16) {
-		lo, err := unix.NewIfreq("lo")
-		f.Must(err)
-		lo.SetUint16(flags)
-		f.Must(unix.IoctlIfreq(control, unix.SIOCSIFFLAGS, lo))
-	}
-	setFlags(unix.IFF_UP)
+	l, err := NewListener(under, Config{})
+	f.Must(errors.Join(err, under.Close()))
+	defer l.Close()
+	_, err = l.Accept(f.Ctx)
+	wantError(t, err, transport.ErrClosed, net.ErrClosed.Error())
+}
+
+func TestAReceiverNamesTheLinkAsItsFallback(t *testing.T) {
+	f := plain.Fixture(t)
 	a, b := f.Pair()
-	f.Works(a, b)
-	setFlags(0)
-	f.Is("Send", a.Send(f.Ctx, 1, make([]byte, tt.Large)), transport.ErrPeerLost)
-	f.Must(b.Send(f.Ctx, 1, nil))
-	<-b.Done()
+	f.StartSend(a, 1, tt.Pattern(tt.Large, 1))
+	f.Expect(b, 1, tt.Large, 1)
+	if got := b.Stats().Fallbacks; len(got) != 1 || got[transport.FallbackNoDirectPath] != 1 {
+		t.Errorf("the fallbacks are %v", got)
+	}
 }

@@ -54,11 +54,12 @@ type listener struct {
 
 func (l listener) Close() error { return errors.Join(l.Listener.Close(), l.keeper.close()) }
 
-// Kit is how package auto makes this link. It is of no use to other callers.
-func (cfg Config) Kit() (handshake.Kit, error) {
-	s, err := cfg.checked()
-	s.keeper = &keeper{kept: map[*adapter]func() bool{}}
-	return handshake.Kit{Setup: s.setup, Close: s.keeper.close}, err
+func init() {
+	handshake.OfferKit(func(cfg Config) (handshake.Kit, error) {
+		s, err := cfg.checked()
+		s.keeper = &keeper{kept: map[*adapter]func() bool{}}
+		return handshake.Kit{Setup: s.setup, Close: s.keeper.close}, err
+	})
 }
 
 // Dial connects to a listener. ctx bounds only the connecting.

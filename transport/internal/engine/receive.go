@@ -158,9 +158,12 @@ func (r *receive) take(m *message) {
 	case m.length() > room:
 		r.end(dropped, &TooLongError{Len: m.length(), BufferLen: room})
 	default:
-		if m.offer.Path == link.Pipelined || m.offer.Path == link.Staged {
+		switch {
+		case r.conn.lane == nil:
+			r.indirect = errNoLane
+		case m.offer.Path == link.Pipelined || m.offer.Path == link.Staged:
 			r.indirect = errSenderChose
-		} else if m.flags&listed != 0 && m.description == nil {
+		case m.flags&listed != 0 && m.description == nil:
 			r.indirect = errNoRoomForList
 		}
 		if r.mayTakeRelay() {

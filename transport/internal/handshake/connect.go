@@ -27,21 +27,6 @@ const (
 // On success the link owns the socket; on failure this package closes it.
 type Setup func(ctx context.Context, socket net.Conn, role Role, ours engine.Limits) (link.Link, engine.Limits, error)
 
-// A Kit is the parts of a link, of which package auto puts several behind one port.
-type Kit struct {
-	// Wrap takes over a connection, and makes of it the socket that Setup needs.
-	Wrap  func(net.Conn, Role) (net.Conn, error)
-	Setup Setup
-	// Close frees what a listener's Setup has kept. It may be nil.
-	Close func() error
-}
-
-// ErrTryAnother marks the failure of a Setup after which the peer may come again for another link. It rejects nobody.
-var ErrTryAnother = errors.New("this link cannot be had")
-
-// An Explainer is a socket that knows why its connection has no better link.
-type Explainer interface{ NoBetterLink() error }
-
 // Serve makes a connection over one socket whose peer dials. cfg has passed Check.
 func Serve(ctx context.Context, socket net.Conn, cfg engine.Config, setup Setup) (*engine.Conn, error) {
 	ctx, cancel := withDeadline(ctx, cfg)
@@ -70,7 +55,7 @@ func Dial(ctx context.Context, dial func(context.Context) (net.Conn, error), cfg
 func withDeadline(ctx context.Context, cfg engine.Config) (context.Context, context.CancelFunc) {
 	timeout := cfg.WithDefaults().HandshakeTimeout
 	return context.WithTimeoutCause(ctx, timeout, errkind.New(
-		fmt.Sprintf("the peer did not finish it within %v; if it is only slow, raise Config.HandshakeTimeout", timeout),
+		fmt.Sprintf("the peer did not finish it within %v; check the address, or if it is only slow, raise Config.HandshakeTimeout", timeout),
 		context.DeadlineExceeded))
 }
 

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/engine"
@@ -29,6 +30,8 @@ const (
 	TCP          Magic = "pinpoolT"
 	Auto         Magic = "pinpoolA"
 )
+
+var packages = map[Magic]string{SharedMemory: "shm", Verbs: "verbs", TCP: "tcp", Auto: "auto"}
 
 // Capabilities says what an end can and will do. Unknown bits are ignored.
 type Capabilities uint64
@@ -83,7 +86,7 @@ func Parse(b []byte, magic Magic) (Hello, error) {
 
 func checkVersion(b []byte, magic Magic) error {
 	if len(b) < versionEnd || !bytes.HasPrefix(b, []byte(magic)) {
-		return link.Violation("it does not speak pinpool's protocol for this link; check the address")
+		return stranger(b, magic)
 	}
 	if theirs := wire.Uint32(b[len(magic):]); theirs != Version {
 		return fmt.Errorf("%w: its wire format is version %d and ours is %d; build both programs with the same pinpool release",
@@ -92,10 +95,37 @@ func checkVersion(b []byte, magic Magic) error {
 	return nil
 }
 
+// stranger says what has sent b in place of a hello.
+func stranger(b []byte, ours Magic) error {
+	const tlsHandshake = 0x16
+	if len(b) > 0 && b[0] == tlsHandshake {
+		return link.Violation("it speaks TLS; set Config.TLS at both ends or at neither")
+	}
+	if theirs := packages[Magic(b[:min(len(b), len(ours))])]; theirs != "" && theirs != packages[ours] {
+		return link.Violation("it uses package %s, and this end %s; use the same at both", theirs, packages[ours])
+	}
+	return link.Violation("it does not speak pinpool's protocol; check the address")
+}
+
+// readMagic takes it byte by byte, since a stranger may send fewer and then wait.
+func readMagic(r io.Reader, magic Magic) (b []byte, err error) {
+	for err == nil && len(b) < len(magic) {
+		switch b, err = readMore(r, b, 1); {
+		case err != nil && len(b) == 1:
+			err = fmt.Errorf("%w; it has sent nothing, so check the address, and that both ends use TLS or neither", err)
+		case err == nil && !strings.HasPrefix(string(magic), string(b)):
+			err = stranger(b, magic)
+		}
+	}
+	return b, err
+}
+
 // read takes a hello from a stream.
 func read(r io.Reader, magic Magic) ([]byte, error) {
-	// Another version's hello may end right after the version.
-	b, err := readMore(r, nil, versionEnd)
+	b, err := readMagic(r, magic)
+	if err == nil { // another version's hello may end right after the version
+		b, err = readMore(r, b, versionEnd-len(b))
+	}
 	if err == nil {
 		err = checkVersion(b, magic)
 	}

@@ -7,8 +7,10 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
+	"github.com/pinpool/pinpool/internal/link"
 	"github.com/pinpool/pinpool/transport/internal/engine"
 )
 
@@ -28,8 +30,8 @@ type Listener struct {
 	conns atomic.Int64
 	books books
 
-	ctx    context.Context // ends with Close
-	cancel context.CancelFunc
+	ctx    context.Context // ends with Close or with sockets, and has Accept's error as its cause
+	cancel context.CancelCauseFunc
 	once   sync.Once
 	tasks  sync.WaitGroup
 }
@@ -47,7 +49,7 @@ func Listen(sockets net.Listener, cfg engine.Config, setup Setup) *Listener {
 		makeRoom: make(chan struct{}),
 		ready:    make(chan *engine.Conn),
 	}
-	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	l.tasks.Go(l.serve)
 	return l
 }
@@ -58,13 +60,13 @@ func (l *Listener) Addr() net.Addr { return l.sockets.Addr() }
 // Accept is transport.Listener.Accept.
 func (l *Listener) Accept(ctx context.Context) (*engine.Conn, error) {
 	if l.ctx.Err() != nil {
-		return nil, engine.ErrClosed
+		return nil, context.Cause(l.ctx)
 	}
 	select {
 	case c := <-l.ready:
 		return c, nil
 	case <-l.ctx.Done():
-		return nil, engine.ErrClosed
+		return nil, context.Cause(l.ctx)
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -73,7 +75,7 @@ func (l *Listener) Accept(ctx context.Context) (*engine.Conn, error) {
 // Close is transport.Listener.Close.
 func (l *Listener) Close() (err error) {
 	l.once.Do(func() {
-		l.cancel()
+		l.cancel(engine.ErrClosed)
 		err = l.sockets.Close()
 		l.tasks.Wait()
 	})
@@ -87,6 +89,8 @@ func (l *Listener) serve() {
 	for l.ctx.Err() == nil {
 		socket, err := l.sockets.Accept()
 		switch {
+		case err != nil && !mayPass(err):
+			l.cancel(fmt.Errorf("%w: the listener under it has ended: %w", engine.ErrClosed, err))
 		case err != nil:
 			// Most likely the process is out of descriptors, which passes.
 			l.reject(fmt.Errorf("transport: accepting a connection: %w", err))
@@ -100,6 +104,12 @@ func (l *Listener) serve() {
 			_ = socket.Close()
 		}
 	}
+}
+
+// mayPass reports whether a listener is still of use after an error. The kernel's concern one connection or one moment.
+func mayPass(err error) bool {
+	var passing interface{ Temporary() bool }
+	return errors.As(err, new(syscall.Errno)) || errors.As(err, &passing) && passing.Temporary()
 }
 
 // takeSlot waits for room for one more handshake, and reports false after Close.
@@ -142,11 +152,14 @@ func (l *Listener) admit(socket net.Conn) {
 	defer func() { <-l.slots }()
 	ours := l.cfg.Limits()
 	ours.Full = !l.takePlace()
-	c, err := l.shakeHands(socket, ours)
-	if err != nil {
+	failed := sync.OnceFunc(func() {
 		if !ours.Full {
 			l.leavePlace()
 		}
+	})
+	c, err := l.shakeHands(socket, ours, failed)
+	if err != nil {
+		failed()
 		l.reject(err)
 		return
 	}
@@ -159,8 +172,9 @@ func (l *Listener) admit(socket net.Conn) {
 }
 
 // shakeHands makes room for another peer once it has had a fair part of its time,
-// so that peers that stall cannot keep out those that would not.
-func (l *Listener) shakeHands(socket net.Conn, ours engine.Limits) (*engine.Conn, error) {
+// so that peers that stall cannot keep out those that would not. If the setup fails, it
+// calls failed before the socket closes, so that a peer that then comes again finds its place free.
+func (l *Listener) shakeHands(socket net.Conn, ours engine.Limits, failed func()) (*engine.Conn, error) {
 	ctx, abort := context.WithCancelCause(l.ctx)
 	ctx, cancel := withDeadline(ctx, l.cfg)
 	defer cancel()
@@ -172,7 +186,13 @@ func (l *Listener) shakeHands(socket net.Conn, ours engine.Limits) (*engine.Conn
 		case <-ctx.Done():
 		}
 	}).Stop()
-	return connect(ctx, socket, Listening, l.cfg, ours, l.setup)
+	return connect(ctx, socket, Listening, l.cfg, ours, func(ctx context.Context, socket net.Conn, role Role, ours engine.Limits) (link.Link, engine.Limits, error) {
+		made, theirs, err := l.setup(ctx, socket, role, ours)
+		if err != nil {
+			failed()
+		}
+		return made, theirs, err
+	})
 }
 
 func (l *Listener) reject(err error) {

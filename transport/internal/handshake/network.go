@@ -7,12 +7,15 @@ import (
 	"net"
 	"os"
 	"time"
+
+	"github.com/pinpool/pinpool/internal/link"
 )
 
 // Admission is whom a link over a network lets in. The links' Configs document its fields.
 type Admission struct {
 	Secret   []byte
 	Insecure bool
+	TLS      *tls.Config
 }
 
 const minSecret = 16
@@ -25,7 +28,12 @@ func (a Admission) Check() error {
 	return nil
 }
 
-func (a Admission) byUser() bool { return len(a.Secret) == 0 && !a.Insecure }
+// Without a secret, peers are told apart by their certificates if TLS verifies those, and otherwise by their user.
+func (a Admission) needsNoMore() bool { return len(a.Secret) > 0 || a.Insecure }
+func (a Admission) byCertificate() bool {
+	return !a.needsNoMore() && a.TLS != nil && a.TLS.ClientAuth == tls.RequireAndVerifyClientCert
+}
+func (a Admission) byUser() bool { return !a.needsNoMore() && !a.byCertificate() }
 
 // CheckAddress reports an address at which a listener could not tell who its peers are.
 func (a Admission) CheckAddress(addr net.Addr) error {
@@ -36,17 +44,18 @@ func (a Admission) CheckAddress(addr net.Addr) error {
 	return nil
 }
 
-// Admit follows Authenticate at a listener. Without a secret, it lets in only this process's user.
+// A Certifier is a socket that knows whether TLS has verified the peer's certificate.
+type Certifier interface{ Certified() bool }
+
+// Admit follows Authenticate at a listener.
 func (a Admission) Admit(socket net.Conn) error {
+	if a.byCertificate() && !socket.(Certifier).Certified() {
+		return fmt.Errorf("%w: it has shown no certificate; what Config.TLS.GetConfigForClient returns has to require one too", link.ErrRejected)
+	}
 	if err := a.CheckAddress(socket.LocalAddr()); err != nil || !a.byUser() {
 		return err
 	}
 	return checkOwner(socket, os.Geteuid())
-}
-
-// VerifiesClients reports whether TLS with c, which may be nil, tells a listener who its peers are.
-func VerifiesClients(c *tls.Config) bool {
-	return c != nil && c.ClientAuth == tls.RequireAndVerifyClientCert
 }
 
 // ForServer returns c, which may be nil, with the host of an address as its ServerName if it has none.
@@ -58,8 +67,8 @@ func ForServer(c *tls.Config, address string) *tls.Config {
 	return c
 }
 
-// keepAlive notices within ten seconds that the peer's machine has gone, which closes no socket.
-var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: time.Second, Count: 5}
+// KeepAlive notices within ten seconds that the peer's machine has gone, which closes no socket.
+var KeepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: time.Second, Count: 5}
 
 // ListenTCP listens at a host:port that passes CheckAddress.
 func (a Admission) ListenTCP(address string) (net.Listener, error) {
@@ -70,7 +79,7 @@ func (a Admission) ListenTCP(address string) (net.Listener, error) {
 	if err := a.CheckAddress(addr); err != nil {
 		return nil, err
 	}
-	sockets, err := (&net.ListenConfig{KeepAliveConfig: keepAlive}).Listen(context.Background(), "tcp", addr.String())
+	sockets, err := (&net.ListenConfig{KeepAliveConfig: KeepAlive}).Listen(context.Background(), "tcp", addr.String())
 	if err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
 	}
@@ -79,7 +88,7 @@ func (a Admission) ListenTCP(address string) (net.Listener, error) {
 
 // DialTCP connects to a host:port.
 func DialTCP(ctx context.Context, address string) (net.Conn, error) {
-	socket, err := (&net.Dialer{KeepAliveConfig: keepAlive}).DialContext(ctx, "tcp", address)
+	socket, err := (&net.Dialer{KeepAliveConfig: KeepAlive}).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
 	}
