@@ -6,7 +6,7 @@ import "github.com/pinpool/pinpool/internal/readable"
 func (f Flags) MarshalText() ([]byte, error) { return readable.Text(f), nil }
 
 // UnmarshalText takes a name or a number.
-func (f *Flags) UnmarshalText(text []byte) error { return readable.Parse(text, f) }
+func (f *Flags) UnmarshalText(text []byte) error { return readable.ParseSet(text, f) }
 
 // UnmarshalJSON takes a name or a number.
-func (f *Flags) UnmarshalJSON(text []byte) error { return readable.Parse(text, f) }
+func (f *Flags) UnmarshalJSON(text []byte) error { return readable.ParseSet(text, f) }

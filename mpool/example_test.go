@@ -71,6 +71,7 @@ func ExamplePool_Prefill() {
 	defer pool.Close() // before the cache, whose handles it holds
 
 	err = pool.Prefill(context.Background(), 16<<20, mpool.PrefillConfig{
+		Threads:  2,
 		Progress: func(done, total int64) { log.Printf("pool: %d%% ready", 100*done/total) },
 		Register: func(chunk []byte) (release func(), err error) {
 			h, err := cache.Acquire(chunk, access.ReadWrite)

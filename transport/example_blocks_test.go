@@ -164,14 +164,16 @@ func ExampleQueue() {
 		n, err := queue.Wait(ctx, events)
 		check(err)
 		for _, e := range events[:n] {
-			if e.Kind == transport.EventEnded {
+			switch e.Kind {
+			case transport.EventArrived:
+				b := make([]byte, e.Message.Len())
+				_, err := e.Message.Recv(ctx, b)
+				check(err)
+				fmt.Println(e.Key, "says", string(b))
+			case transport.EventEnded:
 				fmt.Println(e.Key, "has ended")
 				return
 			}
-			b := make([]byte, e.Message.Len())
-			_, err := e.Message.Recv(ctx, b)
-			check(err)
-			fmt.Println(e.Key, "says", string(b))
 		}
 	}
 	// Output:

@@ -2,6 +2,7 @@
 package readable
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"strconv"
@@ -40,6 +41,23 @@ func Parse[T Named](text []byte, into *T) error {
 		return nil
 	}
 	return fmt.Errorf("%q is no %T; give its name as String does, or its number", word, *into)
+}
+
+// ParseSet is Parse for bits, whose names may come in any order with "|" between them.
+func ParseSet[T Named](text []byte, into *T) error {
+	if string(text) == "null" {
+		return nil
+	}
+	var set T
+	for word := range bytes.SplitSeq(text, []byte("|")) {
+		var member T
+		if err := Parse(bytes.TrimSpace(word), &member); err != nil {
+			return err
+		}
+		set |= member
+	}
+	*into = set
+	return nil
 }
 
 type textError struct{ error }
