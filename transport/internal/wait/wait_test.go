@@ -130,7 +130,10 @@ func (c *conn) deliver() {
 	c.locked(func() {
 		if c.frames++; c.armed {
 			c.armed = false
-			c.bell <- struct{}{}
+			select {
+			case c.bell <- struct{}{}:
+			default: // the last ring is still unheard
+			}
 		}
 	})
 }
