@@ -3,12 +3,15 @@ package tcp
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
+	"os"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/pinpool/pinpool/internal/testenv"
 	"github.com/pinpool/pinpool/transport"
 )
 
@@ -47,24 +50,49 @@ func messages(c *transport.Conn) end {
 	}
 }
 
-// turn times rounds of some messages and a short reply.
-func turn(b *testing.B, ends [2]end, size, count, rounds int) float64 {
-	run := func(e end, leads bool) (err error) {
-		for data, i := make([]byte, size), 0; i < rounds && err == nil; i++ {
-			err = errors.Join(e(data, count, leads), e(data[:8], 1, !leads))
-		}
-		return err
+// A load is a turn: some rounds, each of some messages and a short reply.
+type load struct{ size, count, rounds int }
+
+func (l load) run(e end, leads bool) (err error) {
+	for data, i := make([]byte, l.size), 0; i < l.rounds && err == nil; i++ {
+		err = errors.Join(e(data, l.count, leads), e(data[:8], 1, !leads))
 	}
-	began, followed := time.Now(), make(chan error)
-	go func() { followed <- run(ends[1], false) }()
-	if err := errors.Join(run(ends[0], true), <-followed); err != nil {
-		b.Fatal(err)
-	}
-	return time.Since(began).Seconds()
+	return err
 }
 
+// follow takes turns on a bare connection and on pinpool's, until the first is closed.
+func (l load) follow(bareAddress, address string) error {
+	socket, err := net.Dial("tcp", bareAddress)
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	conn, err := Dial(context.Background(), address, Config{})
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	for theirs, ours := bare(socket), messages(conn); err == nil; {
+		if err = l.run(theirs, false); err == nil {
+			err = l.run(ours, false)
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}
+
+var follower = testenv.NewChild("follower", func(args []string) error {
+	var l load
+	if _, err := fmt.Sscan(args[2], &l.size, &l.count, &l.rounds); err != nil {
+		return err
+	}
+	return l.follow(args[0], args[1])
+})
+
 // compare returns the median of pinpool's time over that of a bare connection, in alternating turns on loopback.
-func compare(b *testing.B, size, count, rounds int) float64 {
+func (l load) compare(b *testing.B, processes int) float64 {
 	must := func(err error) {
 		if err != nil {
 			b.Fatal(err)
@@ -72,29 +100,46 @@ func compare(b *testing.B, size, count, rounds int) float64 {
 	}
 	sockets, err := net.Listen("tcp", loopback)
 	must(err)
-	x, err := net.Dial("tcp", sockets.Addr().String())
+	defer sockets.Close()
+	listener, err := Listen(loopback, Config{})
 	must(err)
-	defer x.Close()
-	y, err := sockets.Accept()
-	must(err)
-	defer y.Close()
-	l, err := NewListener(sockets, Config{})
-	must(err)
-	defer l.Close()
-	client, err := Dial(b.Context(), l.Addr().String(), Config{})
-	must(err)
-	defer client.Close()
-	server, err := l.Accept(b.Context())
-	must(err)
-	defer server.Close()
+	defer listener.Close()
 
-	var ratios []float64
-	for b.Loop() {
-		ratios = append(ratios, turn(b, [2]end{messages(client), messages(server)}, size, count, rounds)/turn(b, [2]end{bare(x), bare(y)}, size, count, rounds))
+	follow := func() error { return l.follow(sockets.Addr().String(), listener.Addr().String()) }
+	if processes == 2 {
+		cmd := follower.Command(b, testenv.Confinement{}, sockets.Addr().String(), listener.Addr().String(), fmt.Sprint(l.size, l.count, l.rounds))
+		cmd.Stderr, follow = os.Stderr, cmd.Run
 	}
+	followed := make(chan error, 1)
+	go func() { followed <- follow() }()
+	socket, err := sockets.Accept()
+	must(err)
+	conn, err := listener.Accept(b.Context())
+	must(err)
+
+	seconds := func(e end) float64 {
+		began := time.Now()
+		must(l.run(e, true))
+		return time.Since(began).Seconds()
+	}
+	var ratios []float64
+	for theirs, ours := bare(socket), messages(conn); b.Loop(); {
+		bareTime := seconds(theirs)
+		ratios = append(ratios, seconds(ours)/bareTime)
+	}
+	must(errors.Join(socket.Close(), <-followed, conn.Close()))
 	b.ReportMetric(0, "ns/op")
 	return slices.Sorted(slices.Values(ratios))[len(ratios)/2]
 }
 
-func BenchmarkLatency8B(b *testing.B)     { b.ReportMetric(compare(b, 8, 1, 3000), "of-bare") }
-func BenchmarkBandwidth1MiB(b *testing.B) { b.ReportMetric(1/compare(b, 1<<20, 16, 10), "of-bare") }
+func inOneProcessAndTwo(b *testing.B, ratio func(b *testing.B, processes int) float64) {
+	for _, processes := range []int{1, 2} {
+		b.Run(fmt.Sprint("processes=", processes), func(b *testing.B) { b.ReportMetric(ratio(b, processes), "of-bare") })
+	}
+}
+
+func BenchmarkLatency8B(b *testing.B) { inOneProcessAndTwo(b, load{8, 1, 3000}.compare) }
+
+func BenchmarkBandwidth1MiB(b *testing.B) {
+	inOneProcessAndTwo(b, func(b *testing.B, processes int) float64 { return 1 / load{1 << 20, 16, 10}.compare(b, processes) })
+}
