@@ -43,9 +43,9 @@ func (f *Fixture) RoundTrip(c *transport.Conn, size, seed int) {
 }
 
 // steadyAllocs is testing.AllocsPerRun once the free lists have grown, which takes longer the more work can queue.
-func steadyAllocs(runs int, do func()) (allocs float64) {
+func (f *Fixture) steadyAllocs(runs int, do func()) (allocs float64) {
 	for range 4 {
-		if allocs = testing.AllocsPerRun(runs, do); allocs == 0 {
+		if allocs = testing.AllocsPerRun(runs, do); allocs <= f.Transport.Allocs {
 			break
 		}
 	}
@@ -75,7 +75,7 @@ func noAllocation(f *Fixture, size int) {
 				return errors.Join(recvErr, sendErr, f.finish(send), f.finish(recv))
 			},
 		} {
-			allocs := steadyAllocs(scaled(100), func() { f.Must(roundTrip()) })
+			allocs := f.steadyAllocs(scaled(100), func() { f.Must(roundTrip()) })
 			// A buffer that cannot be registered is tried again for each message.
 			if allocs > f.Transport.Allocs && f.Transport.Path(kind).Single() {
 				f.Errorf("%s, %s: %v allocations for each round trip", kind, form, allocs)

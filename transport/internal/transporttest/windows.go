@@ -327,7 +327,7 @@ func windowsAllocateNothing(f *Fixture) {
 		f.Must(err)
 		w.Revoke()
 	}
-	if allocs := steadyAllocs(100, round); allocs > 0 && f.Transport.Path(Pool) != transport.PathPipelined { // asking the kernel about a mapping allocates
+	if allocs := f.steadyAllocs(100, round); allocs > 0 && f.Transport.Path(Pool) != transport.PathPipelined { // asking the kernel about a mapping allocates
 		f.Errorf("%v allocations for each window", allocs)
 	}
 }
