@@ -172,12 +172,16 @@ func (a *adapter) watch() {
 			a.tellsDrained.Store(true)
 			a.eachGroup(func(g *group) { g.drained(e.Subject) })
 		case ibv.DeviceFatal:
-			a.die(fmt.Errorf("%w: %w: %s has failed or was reset; see the kernel's log, and connect again", link.ErrPeerLost, rdma.ErrNoDevice, a.name))
+			a.die(deviceGone(a.name))
 			a.failLinks(anyPort, context.Cause(a.life))
 			a.device.Cache().Trim()
 			return
 		}
 	}
+}
+
+func deviceGone(name string) error {
+	return fmt.Errorf("%w: %w: %s has failed or was reset; see the kernel's log, and connect again", link.ErrPeerLost, rdma.ErrNoDevice, name)
 }
 
 func (a *adapter) portDown(port int) error {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"syscall"
 
 	"github.com/pinpool/pinpool/internal/ibv"
 	"github.com/pinpool/pinpool/internal/link"
@@ -236,8 +237,11 @@ func errorOf(s ibv.Status) error {
 }
 
 func deviceError(device string, err error) error {
-	if err == nil {
+	switch {
+	case err == nil:
 		return nil
+	case errors.Is(err, syscall.EIO): // what calls give after a reset, which may be before its event
+		return fmt.Errorf("%w: %w", deviceGone(device), err)
 	}
 	return fmt.Errorf("%w: %s failed: %w", link.ErrPeerLost, device, err)
 }
