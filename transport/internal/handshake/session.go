@@ -85,7 +85,7 @@ func (s *Session) mac(sender Role, message []byte) []byte {
 	return h.Sum(nil)
 }
 
-// Token is one by which a side can show, over another socket, that it is that side of this session.
+// Token is one by which a side can show, over another socket, that it has made this handshake in that role.
 func (s *Session) Token(of Role) []byte { return s.mac(of, []byte{denial}) }
 
 // Exchange sends a message, and returns the peer's.
