@@ -70,16 +70,12 @@ var errMalformed = errors.New("a list whose parts are malformed, too many, or do
 func (r *Remote) Parse(b []byte, size int) error {
 	r.reset()
 	r.Places = r.Places[:0]
-	for len(b) >= recordSize && r.Count() < MaxParts {
-		place, count, length, stride := Place{wire.Uint64(b), wire.Uint32(b[8:])}, 1, int(wire.Uint32(b[12:])), 0
-		if b = b[recordSize:]; length == 0 && len(b) >= longSize {
-			count, length, stride, b = int(wire.Uint64(b)), int(wire.Uint64(b[8:])), int(wire.Uint64(b[16:])), b[longSize:]
-		}
-		// No process has an address above 2^63, and below it no sum overflows.
-		if _, ok := Reach(count, length, stride, math.MaxInt-int(place.Addr)); !ok || count*length > size-r.Len() {
+	for b = r.parseShort(b, size); len(b) >= recordSize+longSize && wire.Uint32(b[12:]) == 0 && r.Count() < MaxParts; b = r.parseShort(b, size) {
+		place, count, length, stride := placeAt(b), int(wire.Uint64(b[16:])), int(wire.Uint64(b[24:])), int(wire.Uint64(b[32:]))
+		if _, ok := Reach(count, length, stride, place.room()); !ok || count*length > size-r.Len() {
 			return errMalformed
 		}
-		r.Places = append(r.Places, place)
+		r.Places, b = append(r.Places, place), b[recordSize+longSize:]
 		r.add(count, length, stride)
 	}
 	if len(b) > 0 || r.Len() != size {
@@ -87,3 +83,26 @@ func (r *Remote) Parse(b []byte, size int) error {
 	}
 	return nil
 }
+
+// parseShort adds parts until a record is long or bad, and returns the rest of b.
+func (r *Remote) parseShort(b []byte, size int) []byte {
+	most, end, n := min(len(b)/recordSize, MaxParts-r.Count()), r.Len(), 0
+	r.Places, r.parts = slices.Grow(r.Places, most), slices.Grow(r.parts, most)
+	places, parts := r.Places[len(r.Places):][:most], r.parts[len(r.parts):][:most]
+	for ; n < most; n++ {
+		record := b[n*recordSize:][:recordSize]
+		place, length := placeAt(record), int(wire.Uint32(record[12:]))
+		if length == 0 || length > place.room() || length > size-end {
+			break
+		}
+		end += length
+		places[n], parts[n] = place, part{end: end}
+	}
+	r.Places, r.parts, r.pieces = r.Places[:len(r.Places)+n], r.parts[:len(r.parts)+n], r.pieces+n
+	return b[n*recordSize:]
+}
+
+func placeAt(record []byte) Place { return Place{wire.Uint64(record), wire.Uint32(record[8:])} }
+
+// room is how many bytes can follow p. No process has an address above 2^63, and below it no sum overflows.
+func (p Place) room() int { return math.MaxInt - int(p.Addr) }
