@@ -88,6 +88,7 @@ enum {
   F(cuMemImportFromShareableHandle, CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType) \
   F(cuMemMap, CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) \
   F(cuMemSetAccess, CUdeviceptr, size_t, const CUmemAccessDesc *, size_t) \
+  F(cuMemGetAccess, unsigned long long *, const CUmemLocation *, CUdeviceptr) \
   F(cuMemUnmap, CUdeviceptr, size_t) \
   F(cuIpcGetMemHandle, CUipcMemHandle *, CUdeviceptr) \
   F(cuIpcOpenMemHandle_v2, CUdeviceptr *, CUipcMemHandle, unsigned) \

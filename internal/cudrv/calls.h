@@ -141,6 +141,11 @@ static CUresult map_file(CUdeviceptr p, size_t n, uintptr_t fd, unsigned flags) 
   return cu.cuMemImportFromShareableHandle(&h, (void *)fd, PP_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) ?: map(p, n, h, flags);
 }
 
+static CUresult get_access(unsigned long long *flags, CUdeviceptr p) {
+  CUmemLocation here = {PP_CU_MEM_LOCATION_TYPE_DEVICE};
+  return cu.cuCtxGetDevice(&here.id) ?: cu.cuMemGetAccess(flags, &here, p);
+}
+
 static CUresult export_file(int *fd, CUdeviceptr p) {
   CUmemGenericAllocationHandle h;
   CUresult status = cu.cuMemRetainAllocationHandle(&h, (void *)p);
@@ -183,6 +188,7 @@ static CUresult pp_reserve(uintptr_t c, CUdeviceptr *p, size_t n) PP_IN(cu.cuMem
 static CUresult pp_unreserve(uintptr_t c, CUdeviceptr p, size_t n) PP_IN(cu.cuMemAddressFree(p, n))
 static CUresult pp_map_new(uintptr_t c, CUdeviceptr p, size_t n) PP_IN(map_new(p, n))
 static CUresult pp_map_file(uintptr_t c, CUdeviceptr p, size_t n, uintptr_t fd, unsigned flags) PP_IN(map_file(p, n, fd, flags))
+static CUresult pp_access(uintptr_t c, unsigned long long *flags, CUdeviceptr p) PP_IN(get_access(flags, p))
 static CUresult pp_unmap(uintptr_t c, CUdeviceptr p, size_t n) PP_IN(cu.cuMemUnmap(p, n))
 static CUresult pp_export_file(uintptr_t c, int *fd, CUdeviceptr p) PP_IN(export_file(fd, p))
 static CUresult pp_export(uintptr_t c, CUipcMemHandle *h, CUdeviceptr p) PP_IN(cu.cuIpcGetMemHandle(h, p))

@@ -77,6 +77,16 @@ const (
 	Managed                   // cuMemAllocManaged
 )
 
+// Access is a CUmemAccess_flags. A larger one includes the smaller.
+type Access uint32
+
+// What a GPU may do with Virtual memory.
+const (
+	NoAccess  Access = 0
+	ReadOnly  Access = 1
+	ReadWrite Access = 3
+)
+
 // Context is the primary context of one GPU. Free, Unpin, CloseIPC and LoadKernel first
 // wait for all of its work, and meanwhile other threads cannot start any.
 type Context interface {
@@ -100,6 +110,8 @@ type Context interface {
 	ExportFile(p Ptr) (fd int, err error)
 	// MapFile maps such a descriptor, of any process, at reserved addresses.
 	MapFile(p Ptr, size int, fd uintptr, writable bool) error
+	// Access says what this GPU may do with the mapping that p lies in.
+	Access(p Ptr) (Access, error)
 	// Unmap does not wait for the work that uses the mapping.
 	Unmap(p Ptr, size int) error
 

@@ -160,6 +160,12 @@ func (c *context) MapFile(p Ptr, size int, fd uintptr, writable bool) error {
 	return check(C.pp_map_file(c.c, C.CUdeviceptr(p), C.size_t(size), C.uintptr_t(fd), flags))
 }
 
+func (c *context) Access(p Ptr) (Access, error) {
+	var flags C.ulonglong
+	err := check(C.pp_access(c.c, &flags, C.CUdeviceptr(p)))
+	return Access(flags), err
+}
+
 func (c *context) Unmap(p Ptr, size int) error {
 	return check(C.pp_unmap(c.c, C.CUdeviceptr(p), C.size_t(size)))
 }

@@ -132,6 +132,7 @@ var callAll = testenv.NewChild("calls", func([]string) error {
 	p, _ = c.Reserve(0x20)
 	fmt.Println(c.MapNew(p, 0x10))
 	fmt.Println(c.ExportFile(p))
+	fmt.Println(c.Access(p))
 	fmt.Println(c.MapFile(0xb0, 0x10, 8, false), c.MapFile(0xb0, 0x10, 8, true), c.Unmap(p, 0x10), c.Unreserve(p, 0x20))
 	k, _ := c.LoadKernel()
 	fmt.Println(c.CopyPieces(k, s, 0xd0, 5))
@@ -195,6 +196,8 @@ c1 cuMemRetainAllocationHandle a0
 c1 cuMemExportToShareableHandle 71 1
 c1 cuMemRelease 71
 8 <nil>
+c1 cuMemGetAccess 1 11 a0
+3 <nil>
 c1 cuMemImportFromShareableHandle 8 1
 c1 cuMemMap b0 10 72
 c1 cuMemSetAccess b0 10 1 11 1

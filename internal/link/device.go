@@ -1,6 +1,8 @@
 package link
 
 import (
+	"errors"
+
 	"github.com/pinpool/pinpool/internal/scatter"
 	"github.com/pinpool/pinpool/rcache"
 )
@@ -38,12 +40,15 @@ type Allocation interface {
 	Stale() bool
 }
 
+// ErrProtected says that a device lacks a right to its own memory.
+var ErrProtected = errors.New("the GPU's access to the memory is restricted")
+
 // Backend is a device driver. Its methods are called from many goroutines at
 // once, and only Owns and NewCopier under a connection's lock.
 type Backend interface {
-	// Stage prepares b for one request or window. It should take pinned memory only when
-	// Read or Write needs it.
-	Stage(b Buffer) (Staging, error)
+	// Stage prepares b for one request or window, which writes it or not. It may fail with
+	// ErrProtected. It should take pinned memory only when Read or Write needs it.
+	Stage(b Buffer, writes bool) (Staging, error)
 	// Alike sets where each of all lies, for as long as they are valid and have the Owner and Order of s, and
 	// returns how many it has set. It is the short way for blocks, several times faster than their Span methods.
 	Alike(s *Span, all []DeviceMemory, where []rcache.Range) int

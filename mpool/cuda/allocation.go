@@ -26,6 +26,7 @@ type allocation struct {
 	mappings    []*allocation // by address; a mapping has itself
 	reservation rcache.Range  // of a mapping
 	hasFile     bool
+	access      atomic.Uint32 // the cudrv.Access that it was last found to have
 
 	ended    atomic.Bool
 	exported atomic.Pointer[mapping] // set once, under exports.mu

@@ -38,21 +38,21 @@ var stagings spare.Pool[staging]
 // Stage implements link.Backend. The engine calls it once for every request, so this is where memory of another
 // library is checked against the driver. Virtual memory is checked at each start instead, since its owner may
 // replace it and keep the address.
-func (backend) Stage(b link.Buffer) (link.Staging, error) {
+func (backend) Stage(b link.Buffer, writes bool) (link.Staging, error) {
 	s := stagings.Take()
 	s.device, s.buffer = ownerOf(&b.Device).device, b
 	s.own[0].Addr, s.places = uint64(b.Device.Region.Addr), s.own[:]
 	if b.List != nil {
 		s.places = b.List.Places
 	}
-	if err := s.survey(); err != nil {
+	if err := s.survey(writes); err != nil {
 		s.Release()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *staging) survey() error {
+func (s *staging) survey(writes bool) error {
 	for _, span := range s.buffer.EachSpan {
 		a := ownerOf(span)
 		if err := a.verify(); err != nil {
@@ -64,7 +64,7 @@ func (s *staging) survey() error {
 		}
 	}
 	s.mappings, s.passed = appendMappings(s.mappings, &s.buffer), len(s.gates)
-	return nil
+	return checkAccess(s.mappings, writes)
 }
 
 // verify is for a window, which can outlive its memory.

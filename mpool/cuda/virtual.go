@@ -127,6 +127,29 @@ func verifyAll(all []*allocation) error {
 	return nil
 }
 
+// checkAccess keeps the kernel for lists from faulting, which would kill the context, and a peer from writing what its
+// owner cannot. A right that was seen once is not asked for again, since that would double the cost of a mapping.
+func checkAccess(mappings []*allocation, writes bool) error {
+	need, verb := cudrv.ReadOnly, "read"
+	if writes {
+		need, verb = cudrv.ReadWrite, "write"
+	}
+	for _, m := range mappings {
+		if cudrv.Access(m.access.Load()) >= need {
+			continue
+		}
+		has, err := m.device.ctx.Access(cudrv.Ptr(m.base))
+		if err != nil { // it is none of cuMemMap's, or the start will find it gone
+			has = cudrv.ReadWrite
+		}
+		if m.access.Store(uint32(has)); has < need {
+			return fmt.Errorf("cuda: %w: GPU %d may not %s the virtual memory at %#x; allow that with cuMemSetAccess",
+				link.ErrProtected, m.device.ordinal, verb, m.base)
+		}
+	}
+	return nil
+}
+
 var errNoFile = fmt.Errorf("%w: it is virtual (VMM) memory that was made without CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR; "+
 	"ask cuMemCreate for that handle type, or use a Pool or cudaMalloc", ErrNotExportable)
 

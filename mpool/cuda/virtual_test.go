@@ -110,6 +110,41 @@ func TestGapIsRefusedByWrap(t *testing.T) {
 	must(cuda.Wrap(base, page))
 }
 
+func TestProtectedMappingIsAFault(t *testing.T) {
+	p := startPeer(t, peerConfig{})
+	m, _ := foreign(t, cudrv.Virtual, 3*page)
+	fill(m, 300)
+	protect := func(a cudrv.Access) { check(t, rig.Other.ProtectPage(cudrv.Ptr(m.Ptr())+page, a)) }
+	wantFault := func(_ transport.Request, err error) {
+		t.Helper()
+		if wantError(t, err, transport.ErrFault); !strings.Contains(err.Error(), "cuMemSetAccess") {
+			t.Errorf("the error is %q", err)
+		}
+	}
+	whole, list := transport.Device(m), transport.Strided(transport.Device(m), 3, kib, page)
+
+	protect(cudrv.NoAccess)
+	wantFault(p.conn.StartSend(dataTag, list))
+	wantFault(p.conn.StartWrite(1, nil, whole))
+
+	protect(cudrv.ReadOnly)
+	p.deliver(m, 300, ipc)
+	wantFault(p.conn.StartRecv(dataTag, list))
+	wantFault(p.conn.NewRecv(dataTag, whole))
+	wantFault(p.conn.StartRead(1, nil, list))
+	_, err := p.conn.Expose(whole, access.RemoteWrite)
+	wantFault(transport.Request{}, err)
+	must(p.conn.Expose(whole, access.RemoteRead)).Revoke()
+	p.collect(m.Slice(0, page), 301, ipc)
+
+	protect(cudrv.ReadWrite)
+	p.collect(m, 302, ipc)
+	rig.Take()
+	if p.collect(m, 303, ipc); rig.Take()["Access"] != 0 {
+		t.Error("the driver was asked again for rights that it had granted")
+	}
+}
+
 func TestMappingWithoutFileGoesThroughTheGPU(t *testing.T) {
 	p := startPeer(t, peerConfig{})
 	m, _ := foreign(t, cudrv.Virtual, 3*page)

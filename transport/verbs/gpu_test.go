@@ -50,7 +50,10 @@ func (g *fakeGPU) DMABuf(rcache.Region) (int, uint64, error) {
 }
 
 // Stage takes any buffer for the start of the memory.
-func (g *fakeGPU) Stage(b link.Buffer) (link.Staging, error) { g.staged = b.Len(); return g, nil }
+func (g *fakeGPU) Stage(b link.Buffer, _ bool) (link.Staging, error) {
+	g.staged = b.Len()
+	return g, nil
+}
 
 func (g *fakeGPU) Begin(link.Span) error            { return nil }
 func (g *fakeGPU) Await() error                     { return nil }

@@ -211,6 +211,10 @@ func (c *counted) ExportFile(p cudrv.Ptr) (int, error) {
 	return get(c.Counter, "ExportFile", func() (int, error) { return c.ctx.ExportFile(p) })
 }
 
+func (c *counted) Access(p cudrv.Ptr) (cudrv.Access, error) {
+	return get(c.Counter, "Access", func() (cudrv.Access, error) { return c.ctx.Access(p) })
+}
+
 func (c *counted) Unmap(p cudrv.Ptr, size int) error {
 	return c.do("Unmap", func() error { return c.ctx.Unmap(p, size) })
 }

@@ -49,6 +49,8 @@ type Library interface {
 	UnmapPage(p cudrv.Ptr) error
 	// MapPage puts new memory in its place, which can be exported only if it has a file.
 	MapPage(p cudrv.Ptr, hasFile bool) error
+	// ProtectPage sets what the GPU may do with one mapping.
+	ProtectPage(p cudrv.Ptr, a cudrv.Access) error
 	// InOtherContext makes a context with some memory and a stream.
 	InOtherContext(size int) (p cudrv.Ptr, s cudrv.Stream, destroy func() error, err error)
 	// Delay keeps s busy with a kernel for d.

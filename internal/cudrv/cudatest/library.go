@@ -47,6 +47,14 @@ func (l fakeLibrary) MapPage(p cudrv.Ptr, hasFile bool) error {
 	return l.mapNew(span{p, PageSize}, hasFile)
 }
 
+func (l fakeLibrary) ProtectPage(p cudrv.Ptr, a cudrv.Access) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	b := l.find(p)
+	b.readOnly, b.unreadable = a < cudrv.ReadWrite, a < cudrv.ReadOnly
+	return nil
+}
+
 func (l fakeLibrary) InOtherContext(size int) (p cudrv.Ptr, s cudrv.Stream, destroy func() error, err error) {
 	if p, err = l.alloc(cudrv.Plain, size); err != nil {
 		return 0, 0, nil, err

@@ -31,7 +31,7 @@ type block struct {
 	origin string // the exporter's name for it
 	opens  int
 
-	readOnly bool
+	readOnly, unreadable bool
 }
 
 func (b *block) end() cudrv.Ptr { return b.Base + cudrv.Ptr(b.Size) }

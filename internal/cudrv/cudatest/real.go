@@ -68,6 +68,11 @@ func (Real) MapPage(p cudrv.Ptr, hasFile bool) error {
 	return check(C.map_page(C.uintptr_t(p), 0))
 }
 
+// ProtectPage implements Library.
+func (Real) ProtectPage(p cudrv.Ptr, a cudrv.Access) error {
+	return check(C.protect_page(C.uintptr_t(p), C.unsigned(a)))
+}
+
 // InOtherContext implements Library.
 func (Real) InOtherContext(size int) (cudrv.Ptr, cudrv.Stream, func() error, error) {
 	var c, p, s C.uintptr_t
@@ -106,6 +111,23 @@ func (Real) Capture(s cudrv.Stream) (end func() error, err error) {
 		close(stop)
 		return <-results
 	}, <-results
+}
+
+// VariableSize is the size of a Variable.
+const VariableSize = 64 << 10
+
+// Variable loads a module, which stays, and returns a __device__ variable of it.
+func (Real) Variable() (cudrv.Ptr, error) {
+	var p C.uintptr_t
+	err := check(C.load_variable(&p))
+	return cudrv.Ptr(p), err
+}
+
+// AllocInGraph returns what a graph has allocated. Free takes it as StreamOrdered.
+func (Real) AllocInGraph(size int) (cudrv.Ptr, error) {
+	var p C.uintptr_t
+	err := check(C.alloc_in_graph(&p, C.size_t(size)))
+	return cudrv.Ptr(p), err
 }
 
 // CurrentContext returns the calling thread's.

@@ -26,14 +26,18 @@ static int leave(int status) {
 enum { GPU_PAGE = 2 << 20 };
 static size_t whole_pages(size_t size) { return (size + GPU_PAGE - 1) / GPU_PAGE * GPU_PAGE; }
 
+static int protect(uintptr_t p, size_t size, unsigned flags) {
+  unsigned access[3] = {1 /* a device */, 0, flags};
+  return CALL(cuMemSetAccess, p, size, access, 1);
+}
+
 static int map_new(uintptr_t p, size_t size, int has_file) {
   unsigned properties[8] = {1 /* pinned */, has_file, 1 /* on a device */, 0};
-  unsigned access[3] = {1 /* a device */, 0, 3 /* reads and writes */};
   uint64_t page;
   return CALL(cuMemCreate, &page, size, properties, 0)
       ?: CALL(cuMemMap, p, size, 0, page, 0)
       ?: CALL(cuMemRelease, page)
-      ?: CALL(cuMemSetAccess, p, size, access, 1);
+      ?: protect(p, size, 3 /* reads and writes */);
 }
 
 static int map_all(uintptr_t *p, size_t size, size_t each) {
@@ -43,6 +47,7 @@ static int map_all(uintptr_t *p, size_t size, size_t each) {
 }
 
 static int map_page(uintptr_t p, int has_file) { return IN_PRIMARY(map_new(p, GPU_PAGE, has_file)); }
+static int protect_page(uintptr_t p, unsigned flags) { return IN_PRIMARY(protect(p, GPU_PAGE, flags)); }
 static int unmap_page(uintptr_t p) { return IN_PRIMARY(CALL(cuMemUnmap, p, GPU_PAGE)); }
 
 static int alloc_plain(uintptr_t *p, size_t size) { return IN_PRIMARY(CALL(cuMemAlloc_v2, p, size)); }
@@ -88,6 +93,28 @@ static int begin_capture(uintptr_t stream) { return IN_PRIMARY(CALL(cuStreamBegi
 static int end_capture(uintptr_t stream) {
   void *graph;
   return IN_PRIMARY(CALL(cuStreamEndCapture, stream, &graph) ?: CALL(cuGraphDestroy, graph));
+}
+
+static int run_allocation(uintptr_t *p, size_t size) {
+  void *stream, *graph, *ready;
+  return CALL(cuStreamCreate, &stream, 1)
+      ?: CALL(cuStreamBeginCapture_v2, stream, 2 /* relaxed */)
+      ?: CALL(cuMemAllocAsync, p, size, stream)
+      ?: CALL(cuStreamEndCapture, stream, &graph)
+      ?: CALL(cuGraphInstantiateWithFlags, &ready, graph, 0)
+      ?: CALL(cuGraphLaunch, ready, stream)
+      ?: CALL(cuStreamSynchronize, stream)
+      ?: CALL(cuGraphExecDestroy, ready)
+      ?: CALL(cuGraphDestroy, graph)
+      ?: CALL(cuStreamDestroy_v2, stream);
+}
+
+static int alloc_in_graph(uintptr_t *p, size_t size) { return IN_PRIMARY(run_allocation(p, size)); }
+
+static int load_variable(uintptr_t *p) {
+  const char *text = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .global .b8 variable[65536];\n";
+  void *module;
+  return IN_PRIMARY(CALL(cuModuleLoadData, &module, text) ?: CALL(cuModuleGetGlobal_v2, p, NULL, module, "variable"));
 }
 
 static uintptr_t current_context(void) {

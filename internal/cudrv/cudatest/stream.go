@@ -191,7 +191,7 @@ func (f *fake) addCopy(s *stream, dst, src side, size int) bool {
 	for offset := 0; offset < size; {
 		w := work{dst: f.from(dst, offset, size), src: f.from(src, offset, size)}
 		n := min(len(w.dst.bytes), len(w.src.bytes))
-		if n == 0 || w.dst.block != nil && w.dst.block.readOnly {
+		if n == 0 || w.dst.block != nil && w.dst.block.readOnly || w.src.block != nil && w.src.block.unreadable {
 			s.work = s.work[:before]
 			return false
 		}

@@ -97,6 +97,20 @@ func (c *context) MapFile(p cudrv.Ptr, size int, fd uintptr, writable bool) erro
 	})
 }
 
+func (c *context) Access(p cudrv.Ptr) (cudrv.Access, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch b := c.find(p); {
+	case b == nil || b.Kind != cudrv.Virtual:
+		return 0, cudrv.InvalidValue
+	case b.unreadable:
+		return cudrv.NoAccess, nil
+	case b.readOnly:
+		return cudrv.ReadOnly, nil
+	}
+	return cudrv.ReadWrite, nil
+}
+
 func (c *context) Unmap(p cudrv.Ptr, size int) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -86,6 +86,7 @@ CUresult cuMemExportToShareableHandle(void *fd, Handle h, CUmemAllocationHandleT
 CUresult cuMemImportFromShareableHandle(Handle *h, void *fd, CUmemAllocationHandleType t) { return *h = 0x72, LOG("%lx %x", X(fd), t); }
 CUresult cuMemMap(CUdeviceptr p, size_t n, size_t offset, Handle h, Flags flags) { return LOG("%llx %zx %llx", p, n, h); }
 CUresult cuMemUnmap(CUdeviceptr p, size_t n) { return LOG("%llx %zx", p, n); }
+CUresult cuMemGetAccess(Flags *f, const CUmemLocation *l, CUdeviceptr p) { return *f = 3, LOG("%x %d %llx", l->type, l->id, p); }
 // Only new memory can be written.
 CUresult cuMemSetAccess(CUdeviceptr p, size_t n, const CUmemAccessDesc *a, size_t count) {
   return LOG("%llx %zx %x %d %x", p, n, a->location.type, a->location.id, a->flags) + (p == 0xb0 && a->flags == 3);

@@ -77,7 +77,7 @@ func (c *Conn) newRequest(d Direction, tag Tag, b Buf) (*request, error) {
 
 func (c *Conn) newOpenedRequest(d Direction, tag Tag, b Buf) (*request, error) {
 	var p payload
-	err := p.open(&b)
+	err := p.open(&b, d == Receiving)
 	p.ForMessages = p.onDevice()
 	r, _ := c.newRequest(d, tag, Buf{})
 	r.payload = p

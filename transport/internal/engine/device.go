@@ -9,6 +9,7 @@ import (
 	"github.com/pinpool/pinpool/internal/scatter"
 	"github.com/pinpool/pinpool/internal/spare"
 	"github.com/pinpool/pinpool/rcache"
+	"github.com/pinpool/pinpool/transport/internal/safecopy"
 )
 
 // spans sorts the device memory of a list by allocation and order. Each span covers its parts, whose key is its index.
@@ -142,10 +143,14 @@ func (t *spans) find(s *link.Span) error {
 	return nil
 }
 
-// blameStale makes an error of the backend's match ErrStale, if it has just found that out.
-func blameStale(b *link.Buffer, err error) error {
-	if err != nil && b.Stale() {
+// blame makes an error of the backend's match the one that host memory would give.
+func blame(b *link.Buffer, err error) error {
+	switch {
+	case err == nil:
+	case b.Stale():
 		return fmt.Errorf("%w: %w", ErrStale, err)
+	case errors.Is(err, link.ErrProtected):
+		return fmt.Errorf("%w: %w", err, safecopy.ErrFault)
 	}
 	return err
 }

@@ -29,11 +29,11 @@ func (m *stagedMemory) Poll() (link.Progress, error) {
 	return link.Finished, nil
 }
 
-func (m *stagedMemory) Stage(link.Buffer) (link.Staging, error) { return m, nil }
-func (m *stagedMemory) Begin(link.Span) error                   { return nil }
-func (m *stagedMemory) WakeAtEnd(func()) bool                   { return false }
-func (m *stagedMemory) Write(int, []byte) error                 { return nil }
-func (m *stagedMemory) Release()                                {}
+func (m *stagedMemory) Stage(link.Buffer, bool) (link.Staging, error) { return m, nil }
+func (m *stagedMemory) Begin(link.Span) error                         { return nil }
+func (m *stagedMemory) WakeAtEnd(func()) bool                         { return false }
+func (m *stagedMemory) Write(int, []byte) error                       { return nil }
+func (m *stagedMemory) Release()                                      {}
 
 func (m *stagedMemory) Read(offset int) ([]byte, error) {
 	m.pinned.Store(true)

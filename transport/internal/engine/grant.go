@@ -21,7 +21,7 @@ type grant struct {
 
 // open waits for the work that device memory is ordered after. It needs no lock.
 func (g *grant) open(b *Buf) error {
-	err := g.payload.open(b)
+	err := g.payload.open(b, g.rights.Writes())
 	if err == nil && g.payload.onDevice() {
 		if err = g.payload.staging.Await(); err != nil {
 			g.payload.release(true)

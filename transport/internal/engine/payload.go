@@ -18,10 +18,10 @@ type payload struct {
 	offset  int
 }
 
-// open makes an empty p stand for b. It may call the driver or take long, and so needs no lock.
-func (p *payload) open(b *Buf) error {
+// open makes an empty p stand for b, which is to be written or not. It may call the driver or take long, and so needs no lock.
+func (p *payload) open(b *Buf, writes bool) error {
 	if b.Device != nil {
-		return p.openDevice(link.Buffer{Device: b.Device.Span()})
+		return p.openDevice(link.Buffer{Device: b.Device.Span()}, writes)
 	}
 	if b.composed == nil {
 		p.Host = b.Host
@@ -36,7 +36,7 @@ func (p *payload) open(b *Buf) error {
 		recycleList(l)
 	}
 	if buffer.OnDevice() {
-		return p.openDevice(buffer)
+		return p.openDevice(buffer, writes)
 	}
 	p.Buffer = buffer
 	return nil
@@ -58,18 +58,18 @@ func bufferOf(l *scatter.List, spans []link.Span) (b link.Buffer) {
 	return b
 }
 
-func (p *payload) openDevice(b link.Buffer) error {
+func (p *payload) openDevice(b link.Buffer, writes bool) error {
 	if !b.OnDevice() {
 		return errNoDeviceMemory
 	}
 	if b.Len() == 0 {
 		return nil
 	}
-	staging, err := b.Device.Backend.Stage(b)
+	staging, err := b.Device.Backend.Stage(b, writes)
 	if err == nil {
 		p.Buffer, p.staging = b, staging
 	}
-	return blameStale(&b, err)
+	return blame(&b, err)
 }
 
 // closePayload makes p empty.
@@ -122,7 +122,7 @@ func (p *payload) begin(b link.Binding) error {
 	case p.Stale():
 		return ErrStale
 	}
-	return blameStale(&p.Buffer, p.staging.Begin(bounceOf(b)))
+	return blame(&p.Buffer, p.staging.Begin(bounceOf(b)))
 }
 
 // peek returns some of the bytes at the cursor, at most limit, and of host memory as many as there are. Reading them may fault.

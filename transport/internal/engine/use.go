@@ -113,7 +113,7 @@ func (u *use) needs() access.Flags {
 // StartUse is transport.Conn.StartWrite for Sending, and StartRead. It takes the lock.
 func (c *Conn) StartUse(d Direction, id WindowID, extents []scatter.Extent, b Buf) (Request, error) {
 	var p payload
-	reach, err := 0, p.open(&b)
+	reach, err := 0, p.open(&b, d == Receiving)
 	if reach = p.Len(); err == nil && extents != nil {
 		reach, err = checkExtents(extents, p.Len())
 	}

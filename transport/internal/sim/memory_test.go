@@ -163,7 +163,7 @@ var errDevice = errors.New("the device has failed")
 // driver has the one method of a link.Backend that the engine calls itself.
 type driver struct{ link.Backend }
 
-func (driver) Stage(staged link.Buffer) (link.Staging, error) {
+func (driver) Stage(staged link.Buffer, _ bool) (link.Staging, error) {
 	b := staged.Device.Owner.(*buffer)
 	b.stagings++
 	return &staging{buffer: b}, nil
