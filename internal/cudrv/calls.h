@@ -141,9 +141,11 @@ static CUresult map_file(CUdeviceptr p, size_t n, uintptr_t fd, unsigned flags) 
   return cu.cuMemImportFromShareableHandle(&h, (void *)fd, PP_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) ?: map(p, n, h, flags);
 }
 
+// cuMemGetAccess says "none" of a module's variable and of a graph's memory, but those have no handle.
 static CUresult get_access(unsigned long long *flags, CUdeviceptr p) {
   CUmemLocation here = {PP_CU_MEM_LOCATION_TYPE_DEVICE};
-  return cu.cuCtxGetDevice(&here.id) ?: cu.cuMemGetAccess(flags, &here, p);
+  CUmemGenericAllocationHandle h;
+  return cu.cuMemRetainAllocationHandle(&h, (void *)p) ?: cu.cuMemRelease(h) ?: cu.cuCtxGetDevice(&here.id) ?: cu.cuMemGetAccess(flags, &here, p);
 }
 
 static CUresult export_file(int *fd, CUdeviceptr p) {

@@ -196,6 +196,8 @@ c1 cuMemRetainAllocationHandle a0
 c1 cuMemExportToShareableHandle 71 1
 c1 cuMemRelease 71
 8 <nil>
+c1 cuMemRetainAllocationHandle a0
+c1 cuMemRelease 71
 c1 cuMemGetAccess 1 11 a0
 3 <nil>
 c1 cuMemImportFromShareableHandle 8 1

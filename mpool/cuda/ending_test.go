@@ -158,6 +158,38 @@ func TestDeadPeersMemoryIsLetGo(t *testing.T) {
 	}
 }
 
+// A GPU has its own queue of copies, which the death of their process does not end by itself.
+func TestKilledPusherWritesNoMore(t *testing.T) {
+	const size, messages = 64 * mib, 200
+	p := startPeer(t, peerConfig{ours: push})
+	b := newAllocators(t).forTest(t, inPushPool, cut{}, size, 7)
+	p.tell(command{Action: send, Size: size, Seed: 1})
+	p.wait(p.conn.StartRecv(dataTag, b.Buf))
+	p.reply()
+
+	p.tell(command{Action: echo, Size: size, Sends: true, Rounds: 1, More: messages - 1})
+	var receives [messages]transport.Request
+	for i := range receives {
+		receives[i] = must(p.conn.StartRecv(dataTag, b.Buf))
+	}
+	if status := p.wait(receives[0], nil); !status.Pushed {
+		t.Fatalf("the first message has %+v", status)
+	}
+	check(t, p.cmd.Process.Kill())
+	for _, r := range receives[1:] {
+		_ = resultOf(r, nil) // it may have been in time
+	}
+	for i := 0; i < size; i += mib {
+		b.host[i] = 0xee
+	}
+	<-p.ended
+	for i := 0; i < size; i += mib {
+		if b.host[i] != 0xee {
+			t.Fatalf("byte %d was written after its receives had ended", i)
+		}
+	}
+}
+
 // The fake driver faults on a copy whose memory is unmapped under it.
 func TestMemoryEndsUnderThePeersCopy(t *testing.T) {
 	t.Cleanup(func() { awaitBackground(t) })

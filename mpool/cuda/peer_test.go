@@ -71,10 +71,11 @@ type peerConfig struct {
 
 // A peer is the other end of a connection, which carries out commands.
 type peer struct {
-	t    testing.TB
-	ctx  context.Context
-	conn *transport.Conn
-	cmd  *exec.Cmd
+	t     testing.TB
+	ctx   context.Context
+	conn  *transport.Conn
+	cmd   *exec.Cmd
+	ended <-chan struct{}
 }
 
 var peerChild = testenv.NewChild("peer", func(args []string) error {
@@ -91,7 +92,8 @@ func startPeer(t testing.TB, cfg peerConfig) *peer {
 	listener := must(shm.Listen(path, cfg.ours))
 	defer listener.Close()
 
-	p, done := &peer{t: t, ctx: ctx}, make(chan struct{})
+	done := make(chan struct{})
+	p := &peer{t: t, ctx: ctx, ended: done}
 	if cfg.sameProcess {
 		go func() {
 			defer close(done)
