@@ -1,5 +1,7 @@
 package scatter
 
+import "slices"
+
 // A Piece is Len contiguous bytes at a Place.
 type Piece struct {
 	Place
@@ -35,14 +37,11 @@ func (c *Cursor) appendParts(pieces []Piece, places []Place, most int) []Piece {
 	parts, next, end := c.shape.parts[c.Part+1:], c.next, c.end
 	parts = parts[:min(len(parts), most-len(pieces))]
 	places = places[c.Part+1:][:len(parts)]
-	before := len(pieces)
-	for i := range parts {
-		p := &parts[i]
-		if p.stride != 0 || p.end > end {
-			break
-		}
-		pieces, next = append(pieces, Piece{places[i], p.end - next}), p.end
+	pieces = slices.Grow(pieces, len(parts))
+	room, n := pieces[len(pieces):][:len(parts)], 0
+	for ; n < len(parts) && parts[n].stride == 0 && parts[n].end <= end; n++ {
+		room[n], next = Piece{places[n], parts[n].end - next}, parts[n].end
 	}
-	c.Part, c.next = c.Part+len(pieces)-before, next
-	return pieces
+	c.Part, c.next = c.Part+n, next
+	return pieces[:len(pieces)+n]
 }

@@ -36,8 +36,12 @@ var wire = binary.LittleEndian
 // Append appends what a peer makes a Remote of. keys has one for each part, or is nil for those of the Places.
 func (l *List) Append(dst []byte, keys []uint32) []byte {
 	dst = slices.Grow(dst, len(l.parts)*recordSize)
-	start := 0
-	for i := range l.parts {
+	done := 0
+	if len(l.Places) > 0 && keys == nil {
+		done = putShort(dst[len(dst):cap(dst)], l.parts, l.Places)
+	}
+	dst = dst[:len(dst)+done*recordSize]
+	for i, start := done, l.start(done); i < len(l.parts); i++ {
 		var at Place
 		if len(l.Places) > 0 {
 			at = l.Places[i]
@@ -62,6 +66,22 @@ func (l *List) Append(dst []byte, keys []uint32) []byte {
 		}
 	}
 	return dst
+}
+
+// putShort is the short way for a GPU's blocks. It stops at a part that needs a long record, and returns its index.
+func putShort(dst []byte, parts []part, places []Place) int {
+	start := 0
+	places = places[:len(parts)]
+	for i := range parts {
+		length := parts[i].end - start
+		if start = parts[i].end; parts[i].stride != 0 || length > math.MaxUint32 {
+			return i
+		}
+		record := dst[i*recordSize : (i+1)*recordSize : (i+1)*recordSize]
+		wire.PutUint64(record, places[i].Addr)
+		wire.PutUint64(record[8:], uint64(places[i].Key)|uint64(length)<<32)
+	}
+	return len(parts)
 }
 
 var errMalformed = errors.New("a list whose parts are malformed, too many, or do not add up to its length")
