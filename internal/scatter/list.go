@@ -47,24 +47,39 @@ func (l *List) AddStrided(b []byte, count, length, stride int) {
 // AddRanges is Add for memory that the processor cannot address, which has one key. It returns
 // the lowest and the highest of its addresses, in the wrong order if there are none.
 func (l *List) AddRanges(all []rcache.Range, key uint32) (low, high uintptr) {
-	n, end, sequel := len(l.Places), l.Len(), l.sequel
-	places, parts := slices.Grow(l.Places, len(all))[:n+len(all)], slices.Grow(l.parts, len(all))[:len(l.parts)+len(all)]
-	own := parts[len(l.parts)-n:] // it has host parts too only on its way to being refused
 	low = math.MaxUint
-	for _, r := range all {
-		if r.Len == 0 {
-			continue
+	for len(all) > 0 {
+		n, from, to := l.addApart(all, key)
+		if n == 0 { // it is empty, or continues the last
+			if n = 1; all[0].Len > 0 {
+				from, to = all[0].Addr, all[0].End()
+				l.parts[len(l.parts)-1].end += int(all[0].Len)
+				l.sequel.Addr = uint64(to)
+			}
 		}
-		if at := (Place{uint64(r.Addr), key}); at != sequel || n == 0 {
-			places[n] = at
-			n++
-		}
-		end, sequel = end+int(r.Len), Place{uint64(r.End()), key}
-		own[n-1], low, high = part{end: end}, min(low, r.Addr), max(high, r.End())
+		all, low, high = all[n:], min(low, from), max(high, to)
 	}
-	added := n - len(l.Places)
-	l.Places, l.parts, l.pieces, l.sequel = places[:n], parts[:len(l.parts)+added], l.pieces+added, sequel
 	return low, high
+}
+
+// addApart is AddRanges for as long as each is a part of its own.
+func (l *List) addApart(all []rcache.Range, key uint32) (n int, low, high uintptr) {
+	end, next := l.Len(), uintptr(math.MaxUint)
+	if len(l.Places) > 0 && l.sequel.Key == key {
+		next = uintptr(l.sequel.Addr)
+	}
+	l.Places, l.parts = slices.Grow(l.Places, len(all)), slices.Grow(l.parts, len(all))
+	places, parts := l.Places[len(l.Places):][:len(all)], l.parts[len(l.parts):][:len(all)]
+	for low = math.MaxUint; n < len(all) && all[n].Len > 0 && all[n].Addr != next; n++ {
+		r := all[n]
+		end, next = end+int(r.Len), r.Addr+r.Len
+		places[n], parts[n] = Place{uint64(r.Addr), key}, part{end: end}
+		low, high = min(low, r.Addr), max(high, next)
+	}
+	if n > 0 {
+		l.Places, l.parts, l.pieces, l.sequel = l.Places[:len(l.Places)+n], l.parts[:len(l.parts)+n], l.pieces+n, Place{uint64(next), key}
+	}
+	return n, low, high
 }
 
 // AddPieces is the same for AddStrided.
