@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"unsafe"
 
 	"github.com/pinpool/pinpool/internal/cudrv"
 	"github.com/pinpool/pinpool/internal/link"
@@ -25,26 +26,23 @@ func (m Memory) Span() link.Span {
 func (backend) Alike(s *link.Span, all []link.DeviceMemory, where []rcache.Range) int {
 	owner, order := ownerOf(s), s.Order // which s has shown to be valid
 	where = where[:len(all)]
-	for i, memory := range all {
-		var m *Memory
-		switch memory := memory.(type) {
-		case Memory:
-			m = &memory
-		case Buffer:
-			m = &memory.Memory
-		case *Memory:
-			m = memory
-		case *Buffer:
-			m = &memory.Memory
-		default:
-			return i
-		}
-		if m.owner != owner || m.after != order || !m.block.IsZero() && !m.block.Live() {
+	for i := range all {
+		m := memoryIn(&all[i])
+		if m == nil || m.owner != owner || m.after != order || !m.block.IsZero() && !m.block.Live() {
 			return i
 		}
 		where[i] = rcache.Range{Addr: uintptr(m.ptr), Len: uintptr(m.size)}
 	}
 	return len(all)
+}
+
+// memoryIn returns the Memory that an interface has, in place, or nil. A type assertion would copy it.
+func memoryIn(i *link.DeviceMemory) *Memory {
+	switch (*i).(type) {
+	case Memory, *Memory, Buffer, *Buffer: // for each, the second word points to the value, and a Buffer is only a Memory
+		return (*[2]*Memory)(unsafe.Pointer(i))[1]
+	}
+	return nil
 }
 
 func ownerOf(s *link.Span) *allocation { return s.Owner.(*allocation) }
