@@ -130,7 +130,7 @@ type Area struct {
 	Owner     Allocation // of this process's device memory
 	Chunk     *hostchunk.Chunk
 	ChunkAddr uint64 // what a place would call the chunk's first byte
-	Handle    Handle
+	Handle    *Handle
 }
 
 // A GPU is a device that the program has opened.

@@ -107,6 +107,7 @@ type deviceCopy struct {
 func (t *deviceCopy) prepareAside() {
 	t.aside, t.preparing, t.wake = true, true, nil
 	go func() {
+		t.releaseHolds()
 		t.job.err = t.reach(link.Full)
 		t.mu.Lock()
 		t.preparing = false

@@ -66,6 +66,10 @@ type importKey struct {
 
 func (h *Handle) key() importKey { return importKey{h.Allocation, h.GPU, h.IPC} }
 
+func (k *importKey) matches(h *link.Handle) bool {
+	return k.id == AllocationID(h.Allocation) && k.gpu == h.Device && k.ipc == h.IPC
+}
+
 // A mapping is what a handle names in this process.
 type mapping struct {
 	key    importKey
@@ -118,7 +122,7 @@ func (im *Importer) Import(h Handle) (*Import, error) {
 	if err != nil {
 		return nil, err
 	}
-	p, err := m.locate(&h)
+	p, err := m.locate(h.Offset, h.Len)
 	if err != nil {
 		m.release()
 		return nil, err
@@ -128,11 +132,11 @@ func (im *Importer) Import(h Handle) (*Import, error) {
 	return i, nil
 }
 
-// locate returns the address of h's bytes.
-func (m *mapping) locate(h *Handle) (Ptr, error) {
-	p := m.memory.base + Ptr(h.Offset)
-	if h.Offset < 0 || !m.memory.holds(p, h.Len) {
-		return 0, fmt.Errorf("%w: %d bytes at offset %d of an allocation of %d", ErrBadHandle, h.Len, h.Offset, m.memory.size)
+// locate returns the address of a handle's bytes.
+func (m *mapping) locate(offset, size int) (Ptr, error) {
+	p := m.memory.base + Ptr(offset)
+	if offset < 0 || !m.memory.holds(p, size) {
+		return 0, fmt.Errorf("%w: %d bytes at offset %d of an allocation of %d", ErrBadHandle, size, offset, m.memory.size)
 	}
 	return p, nil
 }

@@ -22,8 +22,7 @@ type job struct {
 
 // reset empties j, and keeps its room.
 func (j *job) reset() {
-	j.to.set(scatter.Cursor{}, nil, nil)
-	j.from.set(scatter.Cursor{}, nil, nil)
+	j.to, j.from = end{room: j.to.room}, end{room: j.from.room}
 	j.left, j.onHost, j.number, j.err = 0, false, 0, nil
 }
 

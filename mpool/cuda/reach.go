@@ -33,7 +33,6 @@ func (h *holds) releaseHolds() {
 
 // reach makes t's job. With the effort Quick it gives link.ErrSlow rather than open, map or pin anything.
 func (t *deviceCopy) reach(effort link.Effort) error {
-	t.releaseHolds()
 	o := t.order
 	t.job.left, t.job.kernel = o.Len, t.copier.queue.device.kernelFor(t.hasOtherContext())
 	for _, r := range [...]*link.Reach{&o.To, &o.From} {
@@ -69,12 +68,14 @@ func (t *deviceCopy) reachArea(a *link.Area, writes bool, effort link.Effort) (a
 		return anywhere, nil
 	case a.Chunk != nil:
 		return t.reachChunk(a, effort)
+	case a.Handle == nil:
+		return area{}, nil
 	case a.Handle.Flags&link.Virtual != 0:
 		return t.reachVirtual(writes, effort)
 	case a.Handle.Len == 0:
 		return area{}, nil
 	}
-	return t.reachImport(&a.Handle, effort)
+	return t.reachImport(a.Handle, effort)
 }
 
 func (t *deviceCopy) reachChunk(a *link.Area, effort link.Effort) (area, error) {
@@ -127,26 +128,27 @@ func (t *deviceCopy) reachVirtual(writes bool, effort link.Effort) (area, error)
 }
 
 func (t *deviceCopy) reachImport(from *link.Handle, effort link.Effort) (area, error) {
-	c, h := t.copier, Handle{from.IPC, from.Offset, from.Len, from.Device, AllocationID(from.Allocation)}
-	m, err := c.holdImport(h.key(), effort)
+	c := t.copier
+	m, err := c.holdImport(from, effort)
 	if err != nil {
 		return area{}, err
 	}
 	t.imports = append(t.imports, m)
-	p, err := m.locate(&h)
+	p, err := m.locate(from.Offset, from.Len)
 	if err != nil {
 		return area{}, link.Violation("%v", err)
 	}
 	if m.memory.device != c.queue.device || m.memory.otherContext { // the peer is this process
 		t.job.kernel = c.queue.device.kernelFor(true)
 	}
-	return area{run: run{from.Addr, uint64(h.Len), uint64(p) - from.Addr}}, nil
+	return area{run: run{from.Addr, uint64(from.Len), uint64(p) - from.Addr}}, nil
 }
 
-func (c *copier) holdImport(key importKey, effort link.Effort) (m *mapping, err error) {
-	if effort == link.Quick && c.last != nil && c.last.key == key && c.last.holdAgain() {
+func (c *copier) holdImport(h *link.Handle, effort link.Effort) (m *mapping, err error) {
+	if effort == link.Quick && c.last != nil && c.last.key.matches(h) && c.last.holdAgain() {
 		return c.last, nil
 	}
+	key := importKey{AllocationID(h.Allocation), h.Device, h.IPC}
 	if err := c.unopened.Recall(func(k importKey) bool { return k == key }); err != nil {
 		return nil, err
 	}

@@ -22,6 +22,7 @@ type order struct {
 
 	places    []scatter.Place // of the own end, unless it has them already
 	peerPlace [1]scatter.Place
+	handles   []link.Handle // the peer's, copied out of its reach
 	loans     []link.Loan
 }
 
@@ -124,7 +125,7 @@ func (o *order) reachPeer(backend link.Backend) (route link.Route, err error) {
 	c := &o.copy
 	if route.Path = link.Mapped; onDevice(c) {
 		route.Path = link.DeviceIPC
-		if addr, err = o.reachHandles(&c.Remote, backend); err == nil && o.peer.Areas[0].Handle.Flags&link.Bounced != 0 {
+		if addr, err = o.reachHandles(&c.Remote, backend); err == nil && o.handles[0].Flags&link.Bounced != 0 {
 			route.Fallback = errBounced
 		}
 	} else {
@@ -146,8 +147,10 @@ func (o *order) reachHandles(remote *link.Offer, backend link.Backend) (addr uin
 	case len(d) == 0 || len(d)%handleSize != 0 || remote.List == nil && len(d) != handleSize:
 		return 0, link.Violation("device handles of %d bytes", len(d))
 	}
-	for ; len(d) > 0; d = d[handleSize:] {
-		h := handleAt(d)
+	o.handles = slices.Grow(o.handles[:0], len(d)/handleSize)[:len(d)/handleSize]
+	for i := range o.handles {
+		h := &o.handles[i]
+		copy(bytesOf(h), d[i*handleSize:])
 		switch {
 		case h.Addr > math.MaxInt64 || h.Len < 0 || remote.List == nil && h.Len < remote.Len:
 			return 0, link.Violation("a device handle for %d bytes at %#x, with a message of %d", h.Len, h.Addr, remote.Len)
@@ -156,8 +159,7 @@ func (o *order) reachHandles(remote *link.Offer, backend link.Backend) (addr uin
 		}
 		o.peer.Areas = append(o.peer.Areas, link.Area{Handle: h})
 	}
-	first := &o.peer.Areas[0].Handle
-	return first.Addr, l.awaitFiles(first.Files)
+	return o.handles[0].Addr, l.awaitFiles(o.handles[0].Files)
 }
 
 var errNoGPU = errors.New("shm: the peer's buffer is on a GPU, and this process has opened none to copy with; " +
