@@ -31,7 +31,7 @@ func newCopier(m cuda.Memory, peer exporter) link.Copier {
 // startFetch starts to copy what h names into m.
 func startFetch(c link.Copier, m cuda.Memory, h cuda.Handle) (link.Transfer, error) {
 	remote := link.Handle{IPC: h.IPC, Device: h.GPU, Allocation: link.AllocationID(h.Allocation), Offset: h.Offset, Len: h.Len}
-	return startCopy(c, m, link.Area{Handle: remote}, scatter.Place{}, h.Len)
+	return startCopy(c, m, link.Area{Handle: &remote}, scatter.Place{}, h.Len)
 }
 
 // startCopy starts to copy size bytes at a place of an area into m.

@@ -96,7 +96,7 @@ func TestPollingBacksOff(t *testing.T) {
 		_, done, err = r.Test()
 		check(t, err)
 	}
-	if queries, most := rig.Take()["Query"], 1100+int(time.Since(start).Milliseconds()); queries > most {
+	if queries, most := rig.Take()["Query"], 4800+int(time.Since(start).Milliseconds()); queries > most {
 		t.Errorf("%d queries in %v", queries, time.Since(start))
 	}
 	p.reply()

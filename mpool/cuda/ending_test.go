@@ -176,12 +176,16 @@ func TestKilledPusherWritesNoMore(t *testing.T) {
 		t.Fatalf("the first message has %+v", status)
 	}
 	check(t, p.cmd.Process.Kill())
+	inTime := 1
 	for _, r := range receives[1:] {
-		_ = resultOf(r, nil) // it may have been in time
+		if resultOf(r, nil) == nil {
+			inTime++
+		}
 	}
 	for i := 0; i < size; i += mib {
 		b.host[i] = 0xee
 	}
+	t.Logf("%d of %d messages came in time", inTime, messages)
 	<-p.ended
 	for i := 0; i < size; i += mib {
 		if b.host[i] != 0xee {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math/rand/v2"
+	"strings"
 	"testing"
 
 	"github.com/pinpool/pinpool/access"
@@ -99,6 +100,36 @@ func TestStridedBesideItsSlice(t *testing.T) {
 			t.Errorf("got %q, want %q", got, want)
 		}
 		send.Free()
+	}
+}
+
+func TestListTakesMemoryOfEveryType(t *testing.T) {
+	type tensor struct {
+		rank int
+		cuda.Memory
+	}
+	t.Cleanup(func() { awaitBackground(t) })
+	from, to := connPair(t)
+	pool := newPool(t, cuda.PoolConfig{})
+	var b [6]cuda.Buffer
+	for i := range b {
+		b[i] = alloc(t, pool, 2)
+		fill(b[i].Memory, 'a'+i)
+	}
+	var parts []transport.Buf
+	for _, m := range []transport.DeviceMemory{b[0], b[1].Memory, &b[2].Memory, b[3], &b[4], tensor{1, b[5].Memory}} {
+		parts = append(parts, transport.Device(m))
+	}
+	send, got := must(from.StartSend(dataTag, transport.List(parts))), make([]byte, 64)
+	if got = got[:must(to.Recv(patience(t), dataTag, got))]; string(got) != "aabbccddeeff" {
+		t.Errorf("got %q", got)
+	}
+	send.Free()
+
+	b[3].Free()
+	_, err := from.StartSend(dataTag, transport.List(parts))
+	if wantError(t, err, transport.ErrStale); !strings.Contains(err.Error(), "part 3") {
+		t.Errorf("the error is %q", err)
 	}
 }
 

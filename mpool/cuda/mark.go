@@ -9,9 +9,9 @@ import (
 
 const (
 	// The pause between two queries of an event is this share of the wait so far, within the two bounds.
-	// So a wait is noticed under 1% late, and one of a whole second makes under 2,000 queries.
-	pauseShare = 128
-	minPause   = time.Microsecond
+	// So a wait is noticed 0.2% late at most, and one of a whole second makes under 6,000 queries.
+	pauseShare = 512
+	minPause   = 250 * time.Nanosecond
 	maxPause   = time.Millisecond
 )
 
