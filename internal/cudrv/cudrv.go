@@ -110,7 +110,7 @@ type Context interface {
 	ExportFile(p Ptr) (fd int, err error)
 	// MapFile maps such a descriptor, of any process, at reserved addresses.
 	MapFile(p Ptr, size int, fd uintptr, writable bool) error
-	// Access says what this GPU may do with the mapping that p lies in. It fails unless cuMemMap has made that.
+	// Access says what this GPU may do with the mapping that p lies in. It gives InvalidValue unless cuMemMap has made that.
 	Access(p Ptr) (Access, error)
 	// Unmap does not wait for the work that uses the mapping.
 	Unmap(p Ptr, size int) error

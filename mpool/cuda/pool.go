@@ -123,7 +123,7 @@ func (p *Pool) Close() error { return p.allocator.Close() }
 // A Buffer is device memory from a Pool. It is a small value that may be copied; freeing one copy frees them
 // all, and makes every Memory taken from it invalid. Freeing the zero Buffer does nothing.
 type Buffer struct {
-	Memory
+	Memory // first, for memoryIn
 }
 
 // locate fills in the rest of b from its block, if it has one.

@@ -64,7 +64,10 @@ func (s *staging) survey(writes bool) error {
 		}
 	}
 	s.mappings, s.passed = appendMappings(s.mappings, &s.buffer), len(s.gates)
-	return checkAccess(s.mappings, writes)
+	if err := checkAccess(s.mappings, writes); err != nil {
+		return cmp.Or(s.verifyMappings(), err) // the driver was asked by address
+	}
+	return nil
 }
 
 // verify is for a window, which can outlive its memory.

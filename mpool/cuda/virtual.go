@@ -139,8 +139,10 @@ func checkAccess(mappings []*allocation, writes bool) error {
 			continue
 		}
 		has, err := m.device.ctx.Access(cudrv.Ptr(m.base))
-		if err != nil { // it is none of cuMemMap's, or the start will find it gone
+		if errors.Is(err, cudrv.InvalidValue) { // it is none of cuMemMap's, or the start will find it gone
 			has = cudrv.ReadWrite
+		} else if err != nil {
+			return wrap("asking for the rights to virtual memory", err)
 		}
 		if m.access.Store(uint32(has)); has < need {
 			return fmt.Errorf("cuda: %w: GPU %d may not %s the virtual memory at %#x; allow that with cuMemSetAccess",

@@ -92,6 +92,7 @@ func TestReplacedMappingIsStaleHoweverManyThereAre(t *testing.T) {
 	for _, pages := range []int{1, 2} {
 		m, _ := foreign(t, cudrv.Virtual, pages*page)
 		replacePage(t, m.Ptr(), true)
+		check(t, rig.Other.ProtectPage(cudrv.Ptr(m.Ptr()), cudrv.NoAccess)) // as it is until cuMemSetAccess
 		_, err := from.StartSend(dataTag, transport.Device(m))
 		wantError(t, err, transport.ErrStale)
 		wantError(t, err, cuda.ErrFreed)
@@ -124,6 +125,11 @@ func TestProtectedMappingIsAFault(t *testing.T) {
 	whole, list := transport.Device(m), transport.Strided(transport.Device(m), 3, kib, page)
 
 	protect(cudrv.NoAccess)
+	rig.FailNext("Access", 2, cudrv.OutOfMemory)
+	for range 2 {
+		_, err := p.conn.StartSend(dataTag, list)
+		wantError(t, err, cudrv.OutOfMemory)
+	}
 	wantFault(p.conn.StartSend(dataTag, list))
 	wantFault(p.conn.StartWrite(1, nil, whole))
 
