@@ -37,7 +37,7 @@ var (
 	// ErrTooLarge says that the message is over the peer's Config.MaxMessageBytes.
 	ErrTooLarge = engine.ErrTooLarge
 	// ErrFault says that the buffer could not be read or written, for instance
-	// because its file was truncated.
+	// because its file was truncated, or its GPU has no access to it.
 	ErrFault = safecopy.ErrFault
 	// ErrStale says that a request's buffer is known to have been unmapped or freed.
 	ErrStale = engine.ErrStale
