@@ -90,18 +90,31 @@ var errMalformed = errors.New("a list whose parts are malformed, too many, or do
 func (r *Remote) Parse(b []byte, size int) error {
 	r.reset()
 	r.Places = r.Places[:0]
-	for b = r.parseShort(b, size); len(b) >= recordSize+longSize && wire.Uint32(b[12:]) == 0 && r.Count() < MaxParts; b = r.parseShort(b, size) {
-		place, count, length, stride := placeAt(b), int(wire.Uint64(b[16:])), int(wire.Uint64(b[24:])), int(wire.Uint64(b[32:]))
-		if _, ok := Reach(count, length, stride, place.room()); !ok || count*length > size-r.Len() {
+	for len(b) > 0 {
+		rest := r.parseLong(r.parseShort(b, size), size)
+		if len(rest) == len(b) {
 			return errMalformed
 		}
-		r.Places, b = append(r.Places, place), b[recordSize+longSize:]
-		r.add(count, length, stride)
+		b = rest
 	}
-	if len(b) > 0 || r.Len() != size {
+	if r.Len() != size {
 		return errMalformed
 	}
 	return nil
+}
+
+// parseLong adds one part if b begins with a sound long record, and returns the rest of b.
+func (r *Remote) parseLong(b []byte, size int) []byte {
+	if len(b) < recordSize+longSize || wire.Uint32(b[12:]) != 0 || r.Count() == MaxParts {
+		return b
+	}
+	place, count, length, stride := placeAt(b), int(wire.Uint64(b[16:])), int(wire.Uint64(b[24:])), int(wire.Uint64(b[32:]))
+	if _, ok := Reach(count, length, stride, place.room()); !ok || count*length > size-r.Len() {
+		return b
+	}
+	r.Places = append(r.Places, place)
+	r.add(count, length, stride)
+	return b[recordSize+longSize:]
 }
 
 // parseShort adds parts until a record is long or bad, and returns the rest of b.
